@@ -11,6 +11,8 @@ from twisted.trial.unittest import SynchronousTestCase
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGE = "twisted_stream"
 TOP = "top level"
+BASE = {"codecs", "declaration", "interfaces", "plumbing"}
+"""The folders that count as the top level, which every part may import."""
 
 # Beside itself and the top level, what each part may import.
 ALLOWED = {
@@ -26,7 +28,8 @@ ALLOWED = {
 
 def part_of(module):
     name = module.split(".")[1]
-    return name if name in ALLOWED or (ROOT / PACKAGE / name).is_dir() else TOP
+    is_part = name in ALLOWED or ((ROOT / PACKAGE / name).is_dir() and name not in BASE)
+    return name if is_part else TOP
 
 
 def modules():

@@ -19,10 +19,10 @@ from twisted_stream.errors import (
     StreamError,
     Unavailable,
 )
-from twisted_stream.interfaces import IBroker, IHandler
+from twisted_stream.interfaces import IBroker
 from twisted_stream.message import Message
 from twisted_stream.outcome import DISCARD, FAIL_FAST, Outcome
-from twisted_stream.router import Router
+from twisted_stream.router import IHandler, Router
 from twisted_stream.runtime.service import StreamService
 
 __all__ = [

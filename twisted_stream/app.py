@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, Unpack
 
-from twisted_stream.address import Destination, name_of
 from twisted_stream.codecs import JSON, Codec
 from twisted_stream.context import PublishMiddleware
+from twisted_stream.declaration.hooks import HookPoint
+from twisted_stream.declaration.subscriber import Options, Subscriber, check_destination
 from twisted_stream.errors import ConfigError
-from twisted_stream.hooks import HookPoint
+from twisted_stream.interfaces import Destination, name_of
 from twisted_stream.router import Mount, Router
-from twisted_stream.subscriber import Options, Subscriber, check_destination
 
 
 @dataclass(frozen=True)

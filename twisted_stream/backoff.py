@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from random import random
 
 from twisted_stream.errors import ConfigError
-from twisted_stream.values import Duration, seconds
+from twisted_stream.plumbing.values import Duration, seconds
 
 
 @dataclass(frozen=True, init=False)
@@ -48,7 +48,3 @@ class Backoff:
         except OverflowError:
             delay = self.maximum
         return delay * (1 - self.jitter * (random() if chance is None else chance))
-
-
-RECOVERY = Backoff(0.25, 15, jitter=0.5)
-"""The pace at which connections, links, pollers and failed copies try again."""

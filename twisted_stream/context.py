@@ -9,13 +9,12 @@ from twisted.internet.defer import Deferred
 from twisted.logger import Logger
 from typing_extensions import TypeVar
 
-from twisted_stream.address import Address, Destination
 from twisted_stream.codecs import Codec
 from twisted_stream.errors import ConfigError
+from twisted_stream.interfaces import Address, Delivery, Destination
 from twisted_stream.message import Headers, Message
 from twisted_stream.outcome import Outcome
-from twisted_stream.transfer import Delivery
-from twisted_stream.values import Duration
+from twisted_stream.plumbing.values import Duration
 
 State = TypeVar("State", default=Any)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Final, Literal
 
-from twisted_stream.values import Duration, seconds
+from twisted_stream.plumbing.values import Duration, seconds
 
 
 @dataclass(frozen=True, slots=True, repr=False)

@@ -4,11 +4,20 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar, Unpack
 
-from twisted_stream.address import Address, Destination
+from zope.interface import Interface
+
+from twisted_stream.declaration.subscriber import CHAINS, Options, check_destination, check_names
 from twisted_stream.errors import ConfigError
-from twisted_stream.subscriber import CHAINS, Options, check_destination, check_names
+from twisted_stream.interfaces import Address, Destination
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+class IHandler(Interface):
+    """An object that ``include`` takes in place of a function."""
+
+    def handle(payload: Any, ctx: Any) -> Any:
+        """Handle one payload, or one batch. The annotation of ``payload`` picks the decoder."""
 
 
 class Handles(Protocol):

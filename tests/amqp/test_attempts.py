@@ -9,7 +9,7 @@ from tests.amqp.cases import RabbitCase, app_reading
 from tests.amqp.wire import DATA, section
 from twisted_stream import AccessDenied, Outcome
 from twisted_stream.amqp import AmqpBroker
-from twisted_stream.waiting import Latch
+from twisted_stream.plumbing.waiting import Latch
 
 PAST_THE_LIMIT = 24
 

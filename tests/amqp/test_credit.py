@@ -5,8 +5,8 @@ from twisted.internet.defer import Deferred, gatherResults
 from tests.amqp.cases import EmbeddedCase, RabbitCase
 from twisted_stream import App, Context, Outcome, PublishTimeout, Refused
 from twisted_stream.amqp import DEFAULT_CREDIT, AmqpAddress, Settle
+from twisted_stream.plumbing.waiting import Latch
 from twisted_stream.testing.conformance_harness import numbered
-from twisted_stream.waiting import Latch
 
 ABRUPT = {"shutdown_timeout": 0}
 

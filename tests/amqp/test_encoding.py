@@ -23,7 +23,7 @@ from tests.amqp.wire import (
 from twisted_stream import Refused
 from twisted_stream.amqp import sections
 from twisted_stream.amqp.encoding import AmqpMessage, Encoder
-from twisted_stream.transfer import Outgoing
+from twisted_stream.interfaces import Outgoing
 
 seeded = settings(
     derandomize=True,

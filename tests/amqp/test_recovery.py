@@ -8,8 +8,8 @@ from twisted.internet.threads import deferToThread
 from tests.amqp.cases import EmbeddedCase, RabbitCase
 from tests.support.proxy import Proxy
 from twisted_stream.amqp import AmqpBroker
+from twisted_stream.plumbing.waiting import Latch
 from twisted_stream.testing.conformance_harness import numbered
-from twisted_stream.waiting import Latch
 
 
 class Holder:

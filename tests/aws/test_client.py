@@ -154,7 +154,7 @@ class PoolTests(ClientCase):
 class PersistTests(ClientCase):
     def test_outlasts_an_outage(self):
         self.endpoint.refuse, errors = True, []
-        work = self.broker.persistence.persist(self.call, errors.append)
+        work = self.broker.retrier.run(self.call, errors.append)
         self.advance(600)
         self.endpoint.refuse = False
         self.finish(work, within=20)
@@ -162,7 +162,7 @@ class PersistTests(ClientCase):
 
     def test_stop_cancels_it(self):
         self.endpoint.refuse = True
-        work = self.broker.persistence.persist(self.call, lambda error: None)
+        work = self.broker.retrier.run(self.call, lambda error: None)
         self.advance(5)
         self.finish(self.broker.stopService())
         self.failure(work, CancelledError)

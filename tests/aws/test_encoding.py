@@ -12,7 +12,7 @@ from twisted_stream import App, Context, Message, Outcome, Refused
 from twisted_stream.aws import SnsTopic, SqsQueue
 from twisted_stream.aws.encoding import read_entry, read_headers
 from twisted_stream.aws.outbound import write_entry
-from twisted_stream.transfer import Outgoing
+from twisted_stream.interfaces import Outgoing
 
 MARKER = "ruststream-payload-encoding"
 TEN = {f"h{number}": "x" for number in range(10)}

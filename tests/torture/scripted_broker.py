@@ -9,9 +9,7 @@ from twisted.internet.task import deferLater
 from zope.interface import implementer
 
 from twisted_stream import IBroker
-from twisted_stream.address import Address
-from twisted_stream.interfaces import Capabilities
-from twisted_stream.transfer import Delivery
+from twisted_stream.interfaces import Address, Capabilities, Delivery
 
 SOURCE = "jobs"
 AHEAD = 3

@@ -4,9 +4,9 @@ from dataclasses import KW_ONLY, dataclass
 from enum import Enum
 from typing import ClassVar, Literal, Self, TypedDict, Unpack
 
-from twisted_stream.address import Address
 from twisted_stream.errors import ConfigError
-from twisted_stream.values import Duration, count, seconds
+from twisted_stream.interfaces import Address
+from twisted_stream.plumbing.values import Duration, count, seconds
 
 DEFAULT_CREDIT = 256
 

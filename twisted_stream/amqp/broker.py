@@ -15,7 +15,6 @@ from twisted.logger import Logger
 from twisted.python.failure import Failure
 from zope.interface import implementer
 
-from twisted_stream.address import Address
 from twisted_stream.amqp.address import AmqpAddress
 from twisted_stream.amqp.connection import Connection
 from twisted_stream.amqp.dialects import Dialect, dialect_of
@@ -25,14 +24,13 @@ from twisted_stream.amqp.inbox import Inbox
 from twisted_stream.amqp.sender import Senders
 from twisted_stream.amqp.settings import Security, Server
 from twisted_stream.amqp.subscription import AmqpSubscription
-from twisted_stream.backoff import RECOVERY
 from twisted_stream.errors import ConfigError, ServiceStopped, StreamError, Unavailable
-from twisted_stream.interfaces import IConsumer, IReplyingBroker, ISender, ISubscription
-from twisted_stream.logs import FaultLog
+from twisted_stream.interfaces import Address, IRecipient, IReplyingBroker, ISender, ISubscription
 from twisted_stream.message import Message
-from twisted_stream.persistence import Persistence
-from twisted_stream.values import Duration, seconds
-from twisted_stream.waiting import Latch
+from twisted_stream.plumbing.logs import FaultLog
+from twisted_stream.plumbing.retrying import RECOVERY, Retrier
+from twisted_stream.plumbing.values import Duration, seconds
+from twisted_stream.plumbing.waiting import Latch
 
 T = TypeVar("T")
 Path = str | os.PathLike[str]
@@ -87,7 +85,7 @@ class AmqpBroker(Service):
     def bind(self, reactor: Any, random: Random) -> None:
         self.reactor = reactor
         self.random = random
-        self.persistence = Persistence(reactor, random)
+        self.retrier = Retrier(reactor, random)
         self.encoder = Encoder(reactor, random)
         self._log = FaultLog(_NAMESPACE, reactor)
         dialer = Dialer(
@@ -126,7 +124,7 @@ class AmqpBroker(Service):
     def queue(self, name: str) -> Address:
         return AmqpAddress.queue(name)
 
-    def subscribe(self, source: Address, consumer: IConsumer) -> ISubscription:
+    def subscribe(self, source: Address, consumer: IRecipient) -> ISubscription:
         assert isinstance(source, AmqpAddress)
         return AmqpSubscription(self, source, consumer)
 
@@ -146,7 +144,7 @@ class AmqpBroker(Service):
         return self._connected.wait().addCallback(lambda dialect: dialect.check_topic(address))
 
     def on_connection(self, step: Callable[[Dialect], Awaitable[T]]) -> Callable[[], Awaitable[T]]:
-        """``step`` as an attempt for ``persistence``, which first waits for a connection."""
+        """``step`` as an attempt for ``retrier``, which first waits for a connection."""
 
         async def attempt() -> T:
             return await step(await self._connected.wait())
@@ -160,7 +158,7 @@ class AmqpBroker(Service):
     async def _stop(self) -> None:
         super().stopService()  # type: ignore[no-untyped-call]
         self._senders.close()
-        self.persistence.stop()
+        self.retrier.stop()
         if self._client.running:
             await self._client.stopService()
         self._problem = "stopped"

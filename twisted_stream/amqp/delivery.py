@@ -7,7 +7,7 @@ from twisted_stream.amqp.encoding import AmqpMessage
 from twisted_stream.amqp.native import ACCEPTED, settle, update
 from twisted_stream.amqp.sections import split
 from twisted_stream.headers import RETRY_COUNT
-from twisted_stream.transfer import Delivery
+from twisted_stream.interfaces import Delivery
 
 if TYPE_CHECKING:
     from twisted_stream.amqp.subscription import AmqpSubscription

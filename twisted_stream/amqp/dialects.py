@@ -9,7 +9,7 @@ from twisted_stream.amqp.connection import Connection
 from twisted_stream.amqp.links import Terminus
 from twisted_stream.amqp.management import Management, Stalled
 from twisted_stream.errors import CREATE_IT, ConfigError, NotFound
-from twisted_stream.logs import FaultLog
+from twisted_stream.plumbing.logs import FaultLog
 
 _DEFAULT_DELIVERY_LIMIT = 20
 _ABANDONED_AFTER_MS = 60_000

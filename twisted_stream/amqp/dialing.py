@@ -15,7 +15,7 @@ from zope.interface import implementer
 from twisted_stream.amqp.connection import Connection
 from twisted_stream.amqp.settings import Security, Server
 from twisted_stream.errors import StreamError, Unavailable
-from twisted_stream.waiting import within
+from twisted_stream.plumbing.waiting import within
 
 CONNECT_TIMEOUT = 15
 

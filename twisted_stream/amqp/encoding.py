@@ -21,8 +21,8 @@ from twisted_stream.headers import (
     REPLY_TO,
     RETRY_COUNT,
 )
+from twisted_stream.interfaces import Outgoing
 from twisted_stream.message import Headers, Message
-from twisted_stream.transfer import Outgoing
 
 _IDENTITY = (MESSAGE_ID, CORRELATION_ID, CONTENT_TYPE, REPLY_TO, PARTITION_KEY)
 _TEXT_FIELDS = ((CONTENT_TYPE, "content_type"), (REPLY_TO, "reply_to"), (PARTITION_KEY, "group_id"))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from twisted_stream.errors import AccessDenied, BrokerError, NotFound, Refused, Unavailable
-from twisted_stream.logs import printable
+from twisted_stream.plumbing.logs import printable
 
 _KINDS: dict[str, type[BrokerError]] = {
     "amqp:not-found": NotFound,

@@ -13,7 +13,7 @@ from twisted_stream.amqp.dialects import Dialect
 from twisted_stream.amqp.encoding import AmqpMessage
 from twisted_stream.amqp.links import Link, Terminus
 from twisted_stream.message import Message
-from twisted_stream.waiting import Latch
+from twisted_stream.plumbing.waiting import Latch
 
 if TYPE_CHECKING:
     from twisted_stream.amqp.broker import AmqpBroker
@@ -30,7 +30,7 @@ class Inbox:
         latch = self._address
         if latch is None:
             latch = self._address = Latch()
-            attaching = self._broker.persistence.persist(self._broker.on_connection(self._attach))
+            attaching = self._broker.retrier.run(self._broker.on_connection(self._attach))
             attaching.addCallbacks(latch.set, self._refused, errbackArgs=(latch,))
         return latch.wait()
 

@@ -9,7 +9,7 @@ import proton
 from twisted_stream.amqp import native
 from twisted_stream.amqp.errors import from_condition
 from twisted_stream.errors import BrokerError, NotFound, Refused, Unavailable
-from twisted_stream.waiting import Latch
+from twisted_stream.plumbing.waiting import Latch
 
 _SELECTOR = proton.ulong(0x0000468C00000004)
 

@@ -10,8 +10,8 @@ from twisted_stream.amqp import native, sections
 from twisted_stream.amqp.connection import ANSWER_TIMEOUT, Connection
 from twisted_stream.amqp.links import Link, Terminus
 from twisted_stream.errors import AccessDenied, BrokerError, NotFound, Refused, Unavailable
-from twisted_stream.logs import printable
-from twisted_stream.waiting import Latch, within
+from twisted_stream.plumbing.logs import printable
+from twisted_stream.plumbing.waiting import Latch, within
 
 LOOKUP_TIMEOUT = 5
 

@@ -16,10 +16,9 @@ from twisted_stream.amqp.dialects import Dialect
 from twisted_stream.amqp.errors import from_condition
 from twisted_stream.amqp.links import Link
 from twisted_stream.errors import BrokerError, NotFound, Refused, Unavailable
-from twisted_stream.interfaces import ISender
-from twisted_stream.logs import printable
-from twisted_stream.transfer import Outgoing
-from twisted_stream.waiting import Latch
+from twisted_stream.interfaces import ISender, Outgoing
+from twisted_stream.plumbing.logs import printable
+from twisted_stream.plumbing.waiting import Latch
 
 if TYPE_CHECKING:
     from twisted_stream.amqp.broker import AmqpBroker
@@ -133,7 +132,7 @@ class AmqpSender:
 
     def _connect(self, *, again: bool = False) -> None:
         if self._link is None and self._attaching is None:
-            self._attaching = attaching = self._broker.persistence.persist(
+            self._attaching = attaching = self._broker.retrier.run(
                 self._broker.on_connection(self._attach), again=again
             )
             attaching.addBoth(self._attach_ended)

@@ -12,7 +12,7 @@ from twisted.internet.error import VerifyError
 from twisted.internet.ssl import Certificate, KeyPair, PrivateCertificate, optionsForClientTLS
 
 from twisted_stream.errors import ConfigError
-from twisted_stream.tls import read_certificates, read_trust_root
+from twisted_stream.plumbing.tls import read_certificates, read_trust_root
 
 _PORTS = {"amqp": 5672, "amqps": 5671}
 MECHANISMS = ("PLAIN", "ANONYMOUS", "EXTERNAL")

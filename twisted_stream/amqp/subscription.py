@@ -13,10 +13,10 @@ from twisted_stream.amqp.delivery import AmqpDelivery
 from twisted_stream.amqp.dialects import Dialect, Source
 from twisted_stream.amqp.links import Link
 from twisted_stream.errors import BrokerError, StreamError
-from twisted_stream.interfaces import Capabilities, IConsumer, ISubscription
-from twisted_stream.logs import FaultLog
-from twisted_stream.values import seconds
-from twisted_stream.waiting import Latch, within
+from twisted_stream.interfaces import Capabilities, IRecipient, ISubscription
+from twisted_stream.plumbing.logs import FaultLog
+from twisted_stream.plumbing.values import seconds
+from twisted_stream.plumbing.waiting import Latch, within
 
 if TYPE_CHECKING:
     from twisted_stream.amqp.broker import AmqpBroker
@@ -35,11 +35,11 @@ class AmqpSubscription:
     source: Source
     _connection: Connection
 
-    def __init__(self, broker: "AmqpBroker", address: AmqpAddress, consumer: IConsumer) -> None:
+    def __init__(self, broker: "AmqpBroker", address: AmqpAddress, consumer: IRecipient) -> None:
         self.unsettled: dict[AmqpDelivery, native.Pointer] = {}
         self.is_capped = consumer.max_attempts is not None
         self._broker = broker
-        self._persist = broker.persistence.persist
+        self._persist = broker.retrier.run
         self._attach_step = broker.on_connection(self._attach)
         self._address = address
         self._consumer = consumer

@@ -7,10 +7,10 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
-from twisted_stream.address import Address
 from twisted_stream.aws import limits
 from twisted_stream.errors import ConfigError
-from twisted_stream.values import Duration, count, seconds
+from twisted_stream.interfaces import Address
+from twisted_stream.plumbing.values import Duration, count, seconds
 
 _ARN = re.compile(r"arn:[\w-]+:(?P<service>sqs|sns):(?P<region>[\w-]+):(?P<account>\w+):([^:]+)")
 _URL = re.compile(r"https?://[^/@\s]+(?:/[^/\s]+)*/([^/\s]+)")

@@ -12,9 +12,9 @@ from twisted.python.failure import Failure
 from twisted_stream.aws.entries import Backlog, Done, Entry
 from twisted_stream.aws.errors import AwsError, AwsRefused, AwsUnavailable, classify, stopped
 from twisted_stream.aws.limits import MAX_BATCH_ENTRIES, MAX_SQS_BYTES
-from twisted_stream.backoff import RECOVERY
 from twisted_stream.errors import Refused, Unavailable
-from twisted_stream.waiting import Linger
+from twisted_stream.plumbing.retrying import RECOVERY
+from twisted_stream.plumbing.waiting import Linger
 
 LINGER = 0.02
 MAX_CALLS = 64

@@ -12,7 +12,6 @@ from twisted.internet.defer import Deferred, succeed
 from twisted.internet.interfaces import IStreamClientEndpoint
 from zope.interface import implementer
 
-from twisted_stream.address import Address
 from twisted_stream.aws.address import SnsTopic, SqsQueue
 from twisted_stream.aws.batcher import Batcher
 from twisted_stream.aws.client import Client
@@ -22,9 +21,9 @@ from twisted_stream.aws.sender import Sender
 from twisted_stream.aws.signing import Keys
 from twisted_stream.aws.subscription import SqsSubscription
 from twisted_stream.errors import ConfigError
-from twisted_stream.interfaces import IBroker, IConsumer, ISender, ISubscription
-from twisted_stream.logs import FaultLog
-from twisted_stream.persistence import Persistence
+from twisted_stream.interfaces import Address, IBroker, IRecipient, ISender, ISubscription
+from twisted_stream.plumbing.logs import FaultLog
+from twisted_stream.plumbing.retrying import Retrier
 
 
 @implementer(IBroker)
@@ -72,7 +71,7 @@ class SqsBroker(Service):
         self.reactor = reactor
         self.random = random
         self.client = Client(self._options, self._endpoint, reactor, random, self.counters)
-        self.persistence = Persistence(reactor, random)
+        self.retrier = Retrier(reactor, random)
         self.directory = Directory(self.client)
         self._log = FaultLog("twisted_stream.aws", reactor)
         self._bound = True
@@ -82,7 +81,7 @@ class SqsBroker(Service):
         if self._stopped or not self._bound:
             return succeed(None)
         self._stopped = True
-        self.persistence.stop()
+        self.retrier.stop()
         for sender in list(self._senders.values()):
             sender.close()
         for batcher in list(self._batchers.values()):
@@ -94,7 +93,7 @@ class SqsBroker(Service):
             self._problem = str(error)
             self._log.warn("waiting for AWS credentials: {error}", error=str(error))
 
-        return self.persistence.persist(self.client.settings, waiting).addCallback(lambda _: None)
+        return self.retrier.run(self.client.settings, waiting).addCallback(lambda _: None)
 
     def problem(self) -> str | None:
         if self._stopped:
@@ -113,7 +112,7 @@ class SqsBroker(Service):
     def queue(self, name: str) -> Address:
         return SqsQueue(name)
 
-    def subscribe(self, source: Address, consumer: IConsumer) -> ISubscription:
+    def subscribe(self, source: Address, consumer: IRecipient) -> ISubscription:
         assert isinstance(source, SqsQueue)
         return SqsSubscription(self, source, consumer)
 

@@ -16,9 +16,9 @@ from twisted_stream.aws.environment import (
 )
 from twisted_stream.aws.errors import AwsUnavailable
 from twisted_stream.aws.signing import Keys
-from twisted_stream.backoff import RECOVERY
 from twisted_stream.errors import Unavailable
-from twisted_stream.logs import FaultLog
+from twisted_stream.plumbing.logs import FaultLog
+from twisted_stream.plumbing.retrying import RECOVERY
 
 LOAD_TIMEOUT = 60
 RENEWAL_GAP = 1

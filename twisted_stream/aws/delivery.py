@@ -8,8 +8,8 @@ from twisted.internet.task import LoopingCall
 
 from twisted_stream.aws.encoding import read_entry, read_headers
 from twisted_stream.headers import PARTITION_KEY
+from twisted_stream.interfaces import Delivery
 from twisted_stream.message import Headers
-from twisted_stream.transfer import Delivery
 
 if TYPE_CHECKING:
     from twisted_stream.aws.leases import Leases, Receive

@@ -11,7 +11,7 @@ from twisted_stream.aws.address import AwsAddress, SnsTopic, SqsQueue
 from twisted_stream.aws.client import Client
 from twisted_stream.aws.errors import AwsAccessDenied, AwsNotFound
 from twisted_stream.errors import ConfigError, NotFound, Refused
-from twisted_stream.waiting import Latch
+from twisted_stream.plumbing.waiting import Latch
 
 CACHE_SIZE = 1024
 

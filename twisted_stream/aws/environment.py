@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from twisted_stream.aws.errors import AwsAccessDenied, AwsUnavailable, classify
 from twisted_stream.aws.signing import Keys
 from twisted_stream.errors import ConfigError
-from twisted_stream.logs import printable
+from twisted_stream.plumbing.logs import printable
 
 SERVICES = ("sqs", "sns", "sts")
 LOAD_CREDENTIALS = ("LoadCredentials", "the AWS credential chain")

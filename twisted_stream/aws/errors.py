@@ -8,7 +8,7 @@ from twisted_stream.errors import (
     ServiceStopped,
     Unavailable,
 )
-from twisted_stream.logs import printable
+from twisted_stream.plumbing.logs import printable
 
 _LONGEST_DETAIL = 400
 

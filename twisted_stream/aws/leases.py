@@ -11,9 +11,9 @@ from twisted.internet.task import LoopingCall
 from twisted_stream.aws.delivery import ReceivedEntry, SqsDelivery
 from twisted_stream.aws.errors import AwsError
 from twisted_stream.aws.limits import MAX_VISIBILITY, MAX_WAIT
-from twisted_stream.interfaces import IConsumer
-from twisted_stream.logs import FaultLog, printable
-from twisted_stream.waiting import Latch, Timer, within
+from twisted_stream.interfaces import IRecipient
+from twisted_stream.plumbing.logs import FaultLog, printable
+from twisted_stream.plumbing.waiting import Latch, Timer, within
 
 if TYPE_CHECKING:
     from twisted_stream.aws.broker import SqsBroker
@@ -44,7 +44,7 @@ class Leases:
         url: str,
         name: str,
         visibility: int,
-        consumer: IConsumer,
+        consumer: IRecipient,
         log: FaultLog,
         on_room: Callable[[], None],
     ) -> None:

@@ -18,9 +18,9 @@ from twisted_stream.aws.encoding import BASE64, ENCODING, Attributes, read_value
 from twisted_stream.codecs import BINARY
 from twisted_stream.errors import Refused
 from twisted_stream.headers import CONTENT_TYPE, MESSAGE_ID, PARTITION_KEY
-from twisted_stream.logs import printable
+from twisted_stream.interfaces import Outgoing
 from twisted_stream.message import Message
-from twisted_stream.transfer import Outgoing
+from twisted_stream.plumbing.logs import printable
 
 GROUP_ID = "MessageGroupId"
 DEDUP_ID = "MessageDeduplicationId"

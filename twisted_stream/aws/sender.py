@@ -16,9 +16,8 @@ from twisted_stream.aws.entries import Entry
 from twisted_stream.aws.errors import AwsAccessDenied, AwsError, stopped
 from twisted_stream.aws.outbound import DEDUP_ID, GROUP_ID, write_entry
 from twisted_stream.errors import NotFound, Refused, Unavailable
-from twisted_stream.interfaces import ISender
-from twisted_stream.logs import FaultLog
-from twisted_stream.transfer import Outgoing
+from twisted_stream.interfaces import ISender, Outgoing
+from twisted_stream.plumbing.logs import FaultLog
 
 if TYPE_CHECKING:
     from twisted_stream.aws.broker import SqsBroker
@@ -53,7 +52,7 @@ class Sender:
         self._adopt({})
 
     def prepare(self) -> Deferred[None]:
-        return self._broker.persistence.persist(self._find, self._warn)
+        return self._broker.retrier.run(self._find, self._warn)
 
     def send(self, message: Outgoing) -> None:
         try:

@@ -12,11 +12,11 @@ from twisted_stream.aws.delivery import Received, decode_received
 from twisted_stream.aws.leases import MAX_UNCONFIRMED, QUICK, Leases
 from twisted_stream.aws.limits import DEFAULT_VISIBILITY, MAX_RECEIVE_MESSAGES
 from twisted_stream.aws.provisioning import provision
-from twisted_stream.backoff import RECOVERY
 from twisted_stream.errors import AccessDenied
-from twisted_stream.interfaces import Capabilities, IConsumer, ISubscription
-from twisted_stream.logs import FaultLog
-from twisted_stream.waiting import Latch, Timer
+from twisted_stream.interfaces import Capabilities, IRecipient, ISubscription
+from twisted_stream.plumbing.logs import FaultLog
+from twisted_stream.plumbing.retrying import RECOVERY
+from twisted_stream.plumbing.waiting import Latch, Timer
 
 if TYPE_CHECKING:
     from twisted_stream.aws.broker import SqsBroker
@@ -37,7 +37,7 @@ def messages_to_ask(room: int, vacancies: int, asked: int) -> int:
 class SqsSubscription:
     _request: dict[str, Any]
 
-    def __init__(self, broker: "SqsBroker", queue: SqsQueue, consumer: IConsumer) -> None:
+    def __init__(self, broker: "SqsBroker", queue: SqsQueue, consumer: IRecipient) -> None:
         self._broker = broker
         self._queue = queue
         self._consumer = consumer
@@ -59,7 +59,7 @@ class SqsSubscription:
         self._unanswered: list[tuple[str, int]] = []
 
     def open(self) -> Deferred[Capabilities]:
-        self._opening = self._broker.persistence.persist(self._open, self._note_failure)
+        self._opening = self._broker.retrier.run(self._open, self._note_failure)
         return self._opening
 
     def resume(self) -> None:

@@ -16,7 +16,7 @@ from twisted.web.http import PotentialDataLoss
 from twisted.web.http_headers import Headers
 from zope.interface import implementer
 
-from twisted_stream.tls import read_trust_root
+from twisted_stream.plumbing.tls import read_trust_root
 
 MAX_IDLE_CONNECTIONS = 1024
 IDLE_TIMEOUT = 30

@@ -7,7 +7,6 @@ from twisted.internet.defer import Deferred
 from twisted.internet.interfaces import IProtocol, IProtocolFactory, IStreamClientEndpoint
 from zope.interface import implementer
 
-from twisted_stream.address import Address
 from twisted_stream.amqp.broker import AmqpBroker
 from twisted_stream.aws.address import SqsQueue
 from twisted_stream.aws.broker import SqsBroker
@@ -15,8 +14,8 @@ from twisted_stream.aws.subscription import SqsSubscription
 from twisted_stream.embedded.amqp import AmqpServer
 from twisted_stream.embedded.aws import Account
 from twisted_stream.embedded.memory import MemoryEndpoint
-from twisted_stream.interfaces import IConsumer, ISubscription
-from twisted_stream.waiting import Timer
+from twisted_stream.interfaces import Address, IRecipient, ISubscription
+from twisted_stream.plumbing.waiting import Timer
 
 
 @implementer(IStreamClientEndpoint)
@@ -79,7 +78,7 @@ class EmbeddedSqsBroker(SqsBroker):
     def stopService(self) -> Deferred[None]:
         return super().stopService().addCallback(self._wiring.close)
 
-    def subscribe(self, source: Address, consumer: IConsumer) -> ISubscription:
+    def subscribe(self, source: Address, consumer: IRecipient) -> ISubscription:
         assert isinstance(source, SqsQueue)
         return _PromptSubscription(self, source, consumer)
 

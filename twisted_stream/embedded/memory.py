@@ -23,7 +23,7 @@ from twisted.logger import Logger
 from twisted.python.failure import Failure
 from zope.interface import implementer
 
-from twisted_stream.waiting import Timer
+from twisted_stream.plumbing.waiting import Timer
 
 _log = Logger()
 _SERVER_ADDRESS = IPv4Address("TCP", "127.0.0.1", 1)

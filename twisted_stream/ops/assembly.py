@@ -14,9 +14,9 @@ from twisted.python.failure import Failure
 from twisted_stream.app import App
 from twisted_stream.errors import ConfigError
 from twisted_stream.interfaces import IBroker
-from twisted_stream.logs import printable
 from twisted_stream.ops.config import AmqpConfig, Config, SqsConfig, load_config, read_text
 from twisted_stream.ops.names import doubts_about_names
+from twisted_stream.plumbing.logs import printable
 from twisted_stream.runtime.service import StreamService
 
 OnFatal = Callable[[Failure], object]

@@ -12,10 +12,10 @@ from twisted_stream.headers import REPLY_TO
 from twisted_stream.interfaces import IReplyingBroker
 from twisted_stream.ops.asyncapi_schemas import Json, Mode, Schemas, free_key, type_name
 from twisted_stream.outcome import DISCARD, Outcome
+from twisted_stream.plumbing.values import present, seconds
 from twisted_stream.runtime.consumer import Consumer
 from twisted_stream.runtime.routing import Place
 from twisted_stream.runtime.service import StreamService
-from twisted_stream.values import present, seconds
 
 # AsyncAPI reads braces in an address as a parameter, and forbids a query or a fragment.
 _NOT_LITERAL = re.compile(r"[{}?#]")

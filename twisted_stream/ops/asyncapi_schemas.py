@@ -8,7 +8,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 import msgspec
 
-from twisted_stream.payload_types import pydantic_adapter
+from twisted_stream.codecs.payload_types import pydantic_adapter
 
 Json = dict[str, Any]
 Mode = Literal["validation", "serialization"]

@@ -9,10 +9,10 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from twisted_stream.declaration.subscriber import check_names
 from twisted_stream.errors import ConfigError
-from twisted_stream.logs import printable
 from twisted_stream.ops.substitution import substitute
-from twisted_stream.subscriber import check_names
+from twisted_stream.plumbing.logs import printable
 
 MAX_BYTES = 1024 * 1024
 

@@ -15,8 +15,8 @@ from twisted.web.resource import Resource
 from twisted.web.server import Request, Site
 
 from twisted_stream.errors import ConfigError
-from twisted_stream.logs import printable
-from twisted_stream.waiting import Latch
+from twisted_stream.plumbing.logs import printable
+from twisted_stream.plumbing.waiting import Latch
 
 IDLE_TIMEOUT = 120
 

@@ -10,8 +10,8 @@ from twisted.logger import ILogObserver, LogEvent, Logger, LogLevel, formatEvent
 from twisted.python.failure import Failure
 from zope.interface import implementer
 
-from twisted_stream.logs import printable
 from twisted_stream.ops.config import LogConfig
+from twisted_stream.plumbing.logs import printable
 
 _RANKS = {
     "debug": logging.DEBUG,

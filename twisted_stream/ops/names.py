@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from difflib import get_close_matches
 
-from twisted_stream.address import Address, name_of
 from twisted_stream.app import App
-from twisted_stream.logs import printable
+from twisted_stream.interfaces import Address, name_of
 from twisted_stream.ops.config import Config
+from twisted_stream.plumbing.logs import printable
 
 _LIKENESS = 0.75
 """Enough for two swapped letters in a name of four."""

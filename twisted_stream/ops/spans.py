@@ -11,15 +11,15 @@ from opentelemetry import context, trace
 from opentelemetry.trace import Span, SpanKind, StatusCode, TracerProvider
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from twisted_stream.address import Address
 from twisted_stream.aws.address import AwsAddress
 from twisted_stream.context import CallNext, Context, Publication, PublishNext
 from twisted_stream.headers import CORRELATION_ID
+from twisted_stream.interfaces import Address
 from twisted_stream.message import Headers, Message
 from twisted_stream.outcome import Outcome
+from twisted_stream.plumbing.values import present
 from twisted_stream.runtime.routing import MAX_ROUTES
 from twisted_stream.runtime.service import StreamService
-from twisted_stream.values import present
 
 Attributes = dict[str, Any]
 

@@ -16,11 +16,11 @@ from twisted.python.failure import Failure
 from twisted.python.logfile import LogFile
 
 from twisted_stream.errors import ConfigError, StreamError
-from twisted_stream.logs import printable
 from twisted_stream.ops.assembly import build_service
 from twisted_stream.ops.config import Config, load_config
 from twisted_stream.ops.logs import LineObserver, capture_stdlib_logging
 from twisted_stream.ops.memory import tune_memory
+from twisted_stream.plumbing.logs import printable
 
 DAEMON_PATIENCE = 5
 """How many seconds the command that starts a daemon waits to hear how the start went."""

@@ -6,8 +6,8 @@ from traceback import extract_tb
 from typing import Any
 
 from twisted_stream.errors import DecodeError
+from twisted_stream.interfaces import Delivery
 from twisted_stream.runtime.policy import Junk
-from twisted_stream.transfer import Delivery
 
 
 class Line:

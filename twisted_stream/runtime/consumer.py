@@ -8,18 +8,22 @@ from twisted.internet.defer import DeferredList
 from twisted.logger import Logger
 from zope.interface import implementer
 
-from twisted_stream.address import Destination
+from twisted_stream.declaration.subscriber import Subscriber, same_place
 from twisted_stream.errors import BrokerError, ConfigError
-from twisted_stream.interfaces import IConsumer, IReplyingBroker, ISubscription
-from twisted_stream.logs import FaultLog
+from twisted_stream.interfaces import (
+    Delivery,
+    Destination,
+    IRecipient,
+    IReplyingBroker,
+    ISubscription,
+)
 from twisted_stream.outcome import DISCARD
+from twisted_stream.plumbing.logs import FaultLog
+from twisted_stream.plumbing.waiting import Latch, Timer, within
 from twisted_stream.runtime.pipeline import Pipeline, Places
 from twisted_stream.runtime.routing import Place, Routing
 from twisted_stream.runtime.shared import Shared
 from twisted_stream.runtime.stats import Stats
-from twisted_stream.subscriber import Subscriber, same_place
-from twisted_stream.transfer import Delivery
-from twisted_stream.waiting import Latch, Timer, within
 
 AGE_SAMPLE_INTERVAL = 0.01
 LAST_COPIES = 2
@@ -28,7 +32,7 @@ LAST_COPIES = 2
 _NAMESPACE = "twisted_stream.runtime"
 
 
-@implementer(IConsumer)
+@implementer(IRecipient)
 class Consumer(Service):
     _pipeline: Pipeline
 

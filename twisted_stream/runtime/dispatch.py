@@ -11,18 +11,18 @@ from twisted.internet.interfaces import IDelayedCall
 from twisted.python.failure import Failure
 
 from twisted_stream.context import Context
+from twisted_stream.declaration.subscriber import Subscriber
 from twisted_stream.errors import HandlerTimeout
+from twisted_stream.interfaces import Delivery
 from twisted_stream.outcome import ACK, Outcome
+from twisted_stream.plumbing.values import seconds
+from twisted_stream.plumbing.waiting import Linger, Timer
 from twisted_stream.runtime.flow import Flow
 from twisted_stream.runtime.policy import Junk
 from twisted_stream.runtime.scope import Scope, await_publishes
 from twisted_stream.runtime.stats import Stats
 from twisted_stream.runtime.tasks import Task
 from twisted_stream.runtime.verdicts import Verdicts
-from twisted_stream.subscriber import Subscriber
-from twisted_stream.transfer import Delivery
-from twisted_stream.values import seconds
-from twisted_stream.waiting import Linger, Timer
 
 TURN = 0.02
 """Handlers that never wait give the reactor a turn this often, for acks and heartbeats."""

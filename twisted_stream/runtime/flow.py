@@ -8,13 +8,13 @@ from typing import Any
 from twisted.internet.defer import Deferred
 
 from twisted_stream.codecs import decode_error
+from twisted_stream.interfaces import Delivery
 from twisted_stream.outcome import ACK, DROP, RETRY
 from twisted_stream.runtime.backlog import Lane, Lanes, Line
 from twisted_stream.runtime.policy import Junk, Result
 from twisted_stream.runtime.settlement import Settler
 from twisted_stream.runtime.stats import Stats
 from twisted_stream.runtime.verdicts import Verdicts
-from twisted_stream.transfer import Delivery
 
 Results = Result | Sequence[Result]
 

@@ -8,13 +8,13 @@ from typing import Any
 from twisted.internet.defer import Deferred
 
 from twisted_stream.context import Context, Middleware
+from twisted_stream.declaration.subscriber import Subscriber
 from twisted_stream.errors import ConfigError
 from twisted_stream.outcome import ACK, Outcome
 from twisted_stream.runtime.batches import realigned
 from twisted_stream.runtime.executors import Workers
 from twisted_stream.runtime.scope import Scope
 from twisted_stream.runtime.tasks import run_on_asyncio
-from twisted_stream.subscriber import Subscriber
 
 Call = Callable[..., Any]
 

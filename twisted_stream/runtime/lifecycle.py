@@ -8,12 +8,12 @@ from typing import Any
 from twisted.internet.defer import CancelledError, Deferred
 from twisted.logger import Logger
 
+from twisted_stream.declaration.hooks import Hook, HookPoint
 from twisted_stream.errors import ConfigError, StreamError
-from twisted_stream.hooks import Hook, HookPoint
-from twisted_stream.logs import describe
+from twisted_stream.plumbing.logs import describe
+from twisted_stream.plumbing.waiting import within
 from twisted_stream.runtime.shared import Shared
 from twisted_stream.runtime.tasks import ASYNCIO_ADVICE, needs_asyncio, run_on_asyncio
-from twisted_stream.waiting import within
 
 LEAST_TIME = 2
 """Seconds that a stop's hook gets even when ``shutdown_timeout`` is used up."""

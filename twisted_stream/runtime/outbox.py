@@ -9,11 +9,10 @@ from twisted.internet.defer import CancelledError, Deferred, succeed
 from zope.interface import implementer
 
 from twisted_stream.errors import PublishTimeout, ServiceStopped, StreamError
-from twisted_stream.interfaces import ISender
+from twisted_stream.interfaces import ISender, Outgoing
+from twisted_stream.plumbing.waiting import Latch, Timer
 from twisted_stream.runtime.routing import Route
 from twisted_stream.runtime.tasks import await_in_any_task, in_asyncio
-from twisted_stream.transfer import Outgoing
-from twisted_stream.waiting import Latch, Timer
 
 DEFAULT_TIMEOUT = 30
 

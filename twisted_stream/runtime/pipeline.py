@@ -7,10 +7,12 @@ from functools import partial
 from twisted.python.failure import Failure
 
 from twisted_stream.backoff import Backoff
+from twisted_stream.declaration.subscriber import Subscriber
 from twisted_stream.headers import TOPIC_SOURCE
 from twisted_stream.interfaces import Capabilities
-from twisted_stream.logs import FaultLog
 from twisted_stream.outcome import DISCARD
+from twisted_stream.plumbing.logs import FaultLog
+from twisted_stream.plumbing.values import seconds
 from twisted_stream.runtime.backlog import Lanes
 from twisted_stream.runtime.dispatch import Dispatcher
 from twisted_stream.runtime.executors import Workers
@@ -24,8 +26,6 @@ from twisted_stream.runtime.settlement import Settler, Targets
 from twisted_stream.runtime.shared import Shared
 from twisted_stream.runtime.stats import Stats
 from twisted_stream.runtime.verdicts import Verdicts
-from twisted_stream.subscriber import Subscriber
-from twisted_stream.values import seconds
 
 MAX_PARKED = 1000
 MAX_PARKED_BYTES = 64 * 1024 * 1024

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from twisted_stream.declaration.subscriber import OnError, Subscriber
 from twisted_stream.errors import ConfigError, DecodeError
 from twisted_stream.interfaces import Capabilities
-from twisted_stream.logs import describe, printable
 from twisted_stream.outcome import DISCARD, DROP, Directive, Outcome
-from twisted_stream.subscriber import OnError, Subscriber
+from twisted_stream.plumbing.logs import describe, printable
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,16 +6,15 @@ from typing import Any
 
 from twisted.internet.defer import Deferred
 
-from twisted_stream.address import Destination
 from twisted_stream.codecs import Codec, encode
 from twisted_stream.context import Publication, PublishMiddleware, PublishOptions
+from twisted_stream.declaration.subscriber import check_names
 from twisted_stream.errors import ConfigError, StreamError
 from twisted_stream.headers import PARTITION_KEY
+from twisted_stream.interfaces import Destination, Outgoing
+from twisted_stream.plumbing.values import seconds
 from twisted_stream.runtime.outbox import DEFAULT_TIMEOUT, Outbox, Receipt
 from twisted_stream.runtime.routing import Route, Routing
-from twisted_stream.subscriber import check_names
-from twisted_stream.transfer import Outgoing
-from twisted_stream.values import seconds
 
 _OPTIONS = PublishOptions.__optional_keys__
 

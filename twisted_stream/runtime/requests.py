@@ -6,17 +6,16 @@ from typing import Any
 
 from twisted.internet.defer import Deferred
 
-from twisted_stream.address import Destination
 from twisted_stream.context import PublishOptions
 from twisted_stream.errors import ConfigError, RequestTimeout, ServiceStopped
 from twisted_stream.headers import CORRELATION_ID, REPLY_TO
-from twisted_stream.interfaces import IReplyingBroker
+from twisted_stream.interfaces import Destination, IReplyingBroker
 from twisted_stream.message import Message
+from twisted_stream.plumbing.values import seconds
+from twisted_stream.plumbing.waiting import Latch, Timer
 from twisted_stream.runtime.outbox import DEFAULT_TIMEOUT
 from twisted_stream.runtime.publishing import Publisher
 from twisted_stream.runtime.routing import Route, Routing
-from twisted_stream.values import seconds
-from twisted_stream.waiting import Latch, Timer
 
 
 class Requests:

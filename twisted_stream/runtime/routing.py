@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from twisted_stream.address import Address, Destination
+from twisted_stream.declaration.subscriber import check_destination
 from twisted_stream.errors import CREATE_IT, ConfigError, NotFound
-from twisted_stream.interfaces import IBroker, ISender
-from twisted_stream.subscriber import check_destination
+from twisted_stream.interfaces import Address, Destination, IBroker, ISender
 
 MAX_ROUTES = 1024
 

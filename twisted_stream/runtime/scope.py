@@ -7,21 +7,19 @@ from typing import Any
 from twisted.internet.defer import Deferred, succeed
 from twisted.python.failure import Failure
 
-from twisted_stream.address import Destination
 from twisted_stream.context import Context, PublishOptions
+from twisted_stream.declaration.subscriber import Subscriber
 from twisted_stream.errors import AccessDenied, ConfigError, NotFound, Refused
 from twisted_stream.headers import CORRELATION_ID, MESSAGE_ID, REPLY_TO
-from twisted_stream.interfaces import IBroker, IReplyingBroker
-from twisted_stream.logs import FaultLog, printable
+from twisted_stream.interfaces import Delivery, Destination, IBroker, IReplyingBroker
 from twisted_stream.outcome import ACK, Outcome
+from twisted_stream.plumbing.logs import FaultLog, printable
 from twisted_stream.runtime.batches import positions
 from twisted_stream.runtime.executors import Workers
 from twisted_stream.runtime.outbox import Receipt
 from twisted_stream.runtime.publishing import Publisher
 from twisted_stream.runtime.routing import Place, Route
 from twisted_stream.runtime.tasks import ASYNCIO_ADVICE
-from twisted_stream.subscriber import Subscriber
-from twisted_stream.transfer import Delivery
 
 
 class Scope:

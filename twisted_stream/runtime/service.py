@@ -19,11 +19,12 @@ from twisted.internet.task import deferLater
 from twisted.logger import Logger
 from twisted.python.failure import Failure
 
-from twisted_stream.address import Destination
 from twisted_stream.app import App
 from twisted_stream.context import PublishOptions
 from twisted_stream.errors import BrokerError, ConfigError, ServiceStopped
-from twisted_stream.interfaces import IBroker
+from twisted_stream.interfaces import Destination, IBroker
+from twisted_stream.plumbing.values import Duration, seconds
+from twisted_stream.plumbing.waiting import Latch, together, within
 from twisted_stream.runtime.consumer import Consumer
 from twisted_stream.runtime.executors import Executors
 from twisted_stream.runtime.lifecycle import LEAST_TIME, Lifecycle
@@ -34,8 +35,6 @@ from twisted_stream.runtime.routing import Place, Routing, checked_brokers
 from twisted_stream.runtime.shared import Shared
 from twisted_stream.runtime.tuning import no_such_subscriber, tuned_subscribers
 from twisted_stream.runtime.watchdog import Watchdog
-from twisted_stream.values import Duration, seconds
-from twisted_stream.waiting import Latch, together, within
 
 T = TypeVar("T")
 Phase = Literal["new", "starting", "running", "draining", "stopped"]

@@ -8,15 +8,14 @@ from typing import Any
 from twisted.internet.defer import CancelledError, Deferred
 from twisted.python.failure import Failure
 
-from twisted_stream.backoff import RECOVERY
 from twisted_stream.errors import AccessDenied, NotFound, StreamError
 from twisted_stream.headers import DEAD_ATTEMPTS, DEAD_REASON, DEAD_SOURCE, RETRY_COUNT
-from twisted_stream.interfaces import Capabilities
-from twisted_stream.logs import FaultLog
+from twisted_stream.interfaces import Capabilities, Delivery, Outgoing
+from twisted_stream.plumbing.logs import FaultLog
+from twisted_stream.plumbing.retrying import RECOVERY
+from twisted_stream.plumbing.waiting import Latch, within
 from twisted_stream.runtime.outbox import Outbox
 from twisted_stream.runtime.routing import Route
-from twisted_stream.transfer import Delivery, Outgoing
-from twisted_stream.waiting import Latch, within
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from twisted_stream.app import App
+from twisted_stream.declaration.subscriber import Subscriber
 from twisted_stream.errors import ConfigError
 from twisted_stream.runtime.routing import Routing
-from twisted_stream.subscriber import Subscriber
 
 
 def tuned_subscribers(

@@ -7,17 +7,16 @@ from typing import Any
 from twisted.internet.defer import Deferred, maybeDeferred
 from twisted.python.failure import Failure
 
-from twisted_stream.address import Address
 from twisted_stream.context import Handled
+from twisted_stream.declaration.subscriber import Subscriber
 from twisted_stream.errors import StreamError
-from twisted_stream.logs import FaultLog, describe, printable
+from twisted_stream.interfaces import Address, Delivery
 from twisted_stream.outcome import Outcome
+from twisted_stream.plumbing.logs import FaultLog, describe, printable
 from twisted_stream.runtime.policy import Junk, Policy, Result, reason
 from twisted_stream.runtime.settlement import Settler
 from twisted_stream.runtime.stats import Stats
 from twisted_stream.runtime.tasks import ASYNCIO_ADVICE, needs_asyncio
-from twisted_stream.subscriber import Subscriber
-from twisted_stream.transfer import Delivery
 
 
 class Verdicts:

@@ -10,9 +10,9 @@ from typing import Any
 
 from twisted.application.service import Service
 
-from twisted_stream.logs import FaultLog
-from twisted_stream.subscriber import Subscriber
-from twisted_stream.waiting import Timer
+from twisted_stream.declaration.subscriber import Subscriber
+from twisted_stream.plumbing.logs import FaultLog
+from twisted_stream.plumbing.waiting import Timer
 
 BEAT = 0.2
 HANDLER_LIMIT = 0.3

@@ -9,15 +9,16 @@ from twisted.internet.defer import Deferred, DeferredList
 from twisted.logger import globalLogPublisher
 from twisted.python.failure import Failure
 
-from twisted_stream.address import Destination
 from twisted_stream.app import App
 from twisted_stream.aws.address import SnsTopic
 from twisted_stream.context import Handled, PublishOptions
+from twisted_stream.declaration.subscriber import Subscriber
 from twisted_stream.errors import ConfigError, StreamError
+from twisted_stream.interfaces import Destination
 from twisted_stream.message import Message
+from twisted_stream.plumbing.values import Duration, count, seconds
 from twisted_stream.runtime.routing import Place
 from twisted_stream.runtime.service import StreamService
-from twisted_stream.subscriber import Subscriber
 from twisted_stream.testing.alarms import Alarms
 from twisted_stream.testing.backends import short_name
 from twisted_stream.testing.clock import MAX_TURNS, Runaway, SteppedClock
@@ -25,7 +26,6 @@ from twisted_stream.testing.dead_letters import dead_letters
 from twisted_stream.testing.deployment import Deployment
 from twisted_stream.testing.names import Names
 from twisted_stream.testing.traffic import PublishFault
-from twisted_stream.values import Duration, count, seconds
 
 T = TypeVar("T")
 

@@ -5,7 +5,6 @@ from typing import Any
 
 from twisted.internet.interfaces import IReactorTime
 
-from twisted_stream.address import Address
 from twisted_stream.amqp.address import AmqpAddress
 from twisted_stream.amqp.encoding import AmqpMessage
 from twisted_stream.aws.address import AwsAddress
@@ -15,6 +14,7 @@ from twisted_stream.embedded.amqp.broker import Kind
 from twisted_stream.embedded.aws import Account
 from twisted_stream.embedded.brokers import EmbeddedAmqpBroker, EmbeddedSqsBroker
 from twisted_stream.headers import PARTITION_KEY
+from twisted_stream.interfaces import Address
 from twisted_stream.message import Message
 
 

@@ -10,7 +10,7 @@ from twisted.internet.interfaces import IDelayedCall, IReactorTime
 from twisted.internet.task import Clock
 from zope.interface import implementer
 
-from twisted_stream.waiting import Linger
+from twisted_stream.plumbing.waiting import Linger
 
 EPOCH = 1_000_000_000
 """Not zero, which AMQP reads as "no timestamp"."""

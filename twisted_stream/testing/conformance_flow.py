@@ -9,8 +9,8 @@ from twisted.internet.defer import Deferred
 
 from twisted_stream.context import Context
 from twisted_stream.outcome import Outcome
+from twisted_stream.plumbing.waiting import Latch
 from twisted_stream.testing.conformance_harness import Harness, numbered
-from twisted_stream.waiting import Latch
 
 
 class FlowChecks(Harness):

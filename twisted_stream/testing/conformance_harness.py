@@ -12,10 +12,9 @@ from uuid import uuid4
 from twisted.internet.defer import Deferred, gatherResults
 from twisted.internet.task import deferLater
 
-from twisted_stream.address import Address
 from twisted_stream.app import App
 from twisted_stream.context import Context
-from twisted_stream.interfaces import IBroker
+from twisted_stream.interfaces import Address, IBroker
 from twisted_stream.message import Message
 from twisted_stream.runtime.service import StreamService
 

@@ -6,10 +6,9 @@ from functools import partial
 from random import Random
 from typing import Any
 
-from twisted_stream.address import Address, Destination
 from twisted_stream.app import App
 from twisted_stream.errors import ConfigError
-from twisted_stream.interfaces import IBroker
+from twisted_stream.interfaces import Address, Destination, IBroker
 from twisted_stream.runtime.routing import Place
 from twisted_stream.runtime.service import StreamService
 from twisted_stream.testing.backends import BACKENDS, Backend

@@ -11,9 +11,9 @@ from twisted.internet.interfaces import IDelayedCall
 from twisted.python.failure import Failure
 
 from twisted_stream.errors import ServiceStopped
+from twisted_stream.plumbing.waiting import Timer
 from twisted_stream.runtime.executors import Executors, Workers
 from twisted_stream.testing.clock import ProcessClock, SteppedClock
-from twisted_stream.waiting import Timer
 
 
 class InlineExecutors(Executors):

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NoReturn
 
-from twisted_stream.address import Destination, name_of
 from twisted_stream.amqp.address import AmqpAddress
+from twisted_stream.interfaces import Destination, name_of
 from twisted_stream.runtime.consumer import Consumer
 from twisted_stream.runtime.routing import Place
 from twisted_stream.runtime.service import declared_places

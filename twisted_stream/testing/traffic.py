@@ -7,11 +7,10 @@ from zope.interface import implementer
 
 from twisted_stream.errors import Refused, StreamError
 from twisted_stream.headers import DEAD_SOURCE
-from twisted_stream.interfaces import IBroker, ISender
+from twisted_stream.interfaces import IBroker, ISender, Outgoing
 from twisted_stream.message import Message
 from twisted_stream.runtime.routing import Place
 from twisted_stream.testing.backends import short_name
-from twisted_stream.transfer import Outgoing
 
 
 @dataclass

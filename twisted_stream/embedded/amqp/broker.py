@@ -13,7 +13,7 @@ from twisted_stream.embedded.amqp.faults import Faults
 from twisted_stream.embedded.amqp.queues import Entry, Queue, selects
 from twisted_stream.embedded.amqp.sections import delivery_time
 from twisted_stream.embedded.amqp.selector import Selector
-from twisted_stream.waiting import Timer
+from twisted_stream.plumbing.waiting import Timer
 
 _TEMPORARY = "$temporary."
 _REJECTED_KEPT = 1000

@@ -21,7 +21,7 @@ from twisted_stream.embedded.amqp.attach import Attach
 from twisted_stream.embedded.amqp.broker import Broker, Refusal
 from twisted_stream.embedded.amqp.links import DropConnection, Inlet, Outlet
 from twisted_stream.embedded.amqp.sasl import Handshake, SaslError
-from twisted_stream.waiting import Timer
+from twisted_stream.plumbing.waiting import Timer
 
 _PRODUCT = "twisted-stream embedded"
 _MAX_FRAME = 128 * 1024

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from twisted_stream.aws.limits import MAX_VISIBILITY
-from twisted_stream.logs import printable
 from twisted_stream.ops.cli.broker import AMQP_PORT, AWS_PORT, REGION
 from twisted_stream.ops.cli.json_lines import MAX_LINE_BYTES
 from twisted_stream.ops.cli.reader import MAX_KEPT, RISK_OPTION
 from twisted_stream.ops.cli.terminal import Exit
+from twisted_stream.plumbing.logs import printable
 
 _EXIT_CODES = (
     "Exit codes: 0 done; 1 a broker failed or refused, or work was left undone; 2 a mistake in "

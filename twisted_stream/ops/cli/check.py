@@ -9,13 +9,12 @@ from typing import Any, Literal
 from twisted.internet.defer import Deferred, FirstError, gatherResults
 from zope.interface import implementer
 
-from twisted_stream.address import Address, name_of
 from twisted_stream.amqp.address import AmqpAddress, Settle
 from twisted_stream.amqp.broker import AmqpBroker
 from twisted_stream.app import App
 from twisted_stream.aws.address import AwsAddress, SqsQueue
 from twisted_stream.errors import ConfigError, NotFound, StreamError
-from twisted_stream.interfaces import Capabilities, IConsumer
+from twisted_stream.interfaces import Address, Capabilities, Delivery, IRecipient, name_of
 from twisted_stream.ops.assembly import build_brokers
 from twisted_stream.ops.cli.naming import identity
 from twisted_stream.ops.cli.session import EMBEDDED, Session, existing
@@ -28,7 +27,6 @@ from twisted_stream.runtime.policy import Policy
 from twisted_stream.runtime.routing import Place
 from twisted_stream.runtime.service import StreamService
 from twisted_stream.runtime.tuning import tuned
-from twisted_stream.transfer import Delivery
 
 Status = Literal["ok", "note", "problem"]
 Verdict = tuple[Status, str]
@@ -59,7 +57,7 @@ async def check(reactor: Any, config: Config, app: App, options: Namespace) -> E
     return Exit.FAILED if problems else Exit.OK
 
 
-@implementer(IConsumer)
+@implementer(IRecipient)
 class _Abstainer:
     """The consumer of a subscription that is opened and never resumed."""
 

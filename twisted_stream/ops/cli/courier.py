@@ -7,10 +7,10 @@ from typing import NamedTuple
 from twisted.python.failure import Failure
 
 from twisted_stream.errors import StreamError
+from twisted_stream.interfaces import Outgoing
 from twisted_stream.ops.cli.session import Session
+from twisted_stream.plumbing.waiting import Latch
 from twisted_stream.runtime.routing import Route
-from twisted_stream.transfer import Outgoing
-from twisted_stream.waiting import Latch
 
 MAX_PENDING = 512
 MAX_PENDING_BYTES = 32 * 1024 * 1024

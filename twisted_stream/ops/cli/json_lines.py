@@ -8,7 +8,7 @@ from typing import Any
 from twisted.internet.defer import Deferred
 
 from twisted_stream.errors import ConfigError
-from twisted_stream.waiting import Latch
+from twisted_stream.plumbing.waiting import Latch
 
 MAX_LINE_BYTES = 1024 * 1024
 _CHUNK = 64 * 1024

@@ -2,10 +2,10 @@
 
 from difflib import get_close_matches
 
-from twisted_stream.address import Address
 from twisted_stream.amqp.address import AmqpAddress
 from twisted_stream.aws.address import AwsAddress, SnsTopic
 from twisted_stream.errors import ConfigError, NotFound
+from twisted_stream.interfaces import Address
 from twisted_stream.runtime.routing import Place
 from twisted_stream.runtime.service import StreamService, declared_places
 

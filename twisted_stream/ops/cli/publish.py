@@ -12,13 +12,13 @@ from twisted.internet.defer import CancelledError, Deferred
 from twisted_stream.codecs import Json, encode
 from twisted_stream.errors import ConfigError, PublishTimeout, StreamError
 from twisted_stream.headers import PARTITION_KEY
+from twisted_stream.interfaces import Outgoing
 from twisted_stream.ops.cli.courier import Courier, HeldBack
 from twisted_stream.ops.cli.json_lines import numbered_lines, text_of
 from twisted_stream.ops.cli.naming import find, identity, is_fifo
 from twisted_stream.ops.cli.session import Session
 from twisted_stream.ops.cli.terminal import Exit, counted, remark, show, show_json
 from twisted_stream.runtime.routing import Place, Route
-from twisted_stream.transfer import Outgoing
 
 MAX_LINES_NAMED = 10
 

@@ -8,17 +8,15 @@ from uuid import uuid4
 
 from zope.interface import implementer
 
-from twisted_stream.address import Address
 from twisted_stream.amqp.address import AmqpAddress, Settle
 from twisted_stream.aws.address import SqsQueue
 from twisted_stream.errors import BrokerError, ConfigError, NotFound, Unavailable
 from twisted_stream.headers import REDRIVE
-from twisted_stream.interfaces import Capabilities, IConsumer
+from twisted_stream.interfaces import Address, Capabilities, Delivery, IRecipient
 from twisted_stream.ops.cli.naming import missing
 from twisted_stream.ops.cli.session import Session, existing
+from twisted_stream.plumbing.waiting import Latch, within
 from twisted_stream.runtime.routing import Place
-from twisted_stream.transfer import Delivery
-from twisted_stream.waiting import Latch, within
 
 WINDOW = 256
 MAX_KEPT = 100_000
@@ -30,7 +28,7 @@ LATE_GRACE = 0.01
 RISK_OPTION = "--risk-delivery-limit"
 
 
-@implementer(IConsumer)
+@implementer(IRecipient)
 class Reader:
     """The caller must ``keep`` or ``remove`` each message that it takes.
 

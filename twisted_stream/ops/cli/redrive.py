@@ -12,6 +12,7 @@ from twisted.internet.task import deferLater
 
 from twisted_stream.errors import ConfigError, PublishTimeout, StreamError
 from twisted_stream.headers import DEAD_REASON, DEAD_SOURCE, HISTORY, REDRIVE, TOPIC_SOURCE
+from twisted_stream.interfaces import Delivery, Outgoing
 from twisted_stream.ops.cli.courier import Courier, HeldBack
 from twisted_stream.ops.cli.letters import history_of, matches
 from twisted_stream.ops.cli.naming import find, find_source, identity, is_fifo, refuse_if_live
@@ -19,7 +20,6 @@ from twisted_stream.ops.cli.reader import WINDOW, Reader
 from twisted_stream.ops.cli.session import Session, existing, uninterrupted
 from twisted_stream.ops.cli.terminal import Exit, ProgressBar, counted, remark, show, show_json
 from twisted_stream.runtime.routing import Place, Route
-from twisted_stream.transfer import Delivery, Outgoing
 
 MAX_ERRORS_SHOWN = 10
 _SHED = HISTORY | {REDRIVE}

@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 from twisted.internet.defer import CancelledError, Deferred, maybeDeferred
 from twisted.logger import globalLogPublisher
 
-from twisted_stream.address import Address
 from twisted_stream.aws.address import SqsQueue
 from twisted_stream.errors import BrokerError, ConfigError, Unavailable
+from twisted_stream.interfaces import Address
 from twisted_stream.ops.config import Config
+from twisted_stream.plumbing.waiting import Latch, within
 from twisted_stream.runtime.routing import Place, Route
 from twisted_stream.runtime.service import StreamService
-from twisted_stream.waiting import Latch, within
 
 T = TypeVar("T")
 

@@ -6,8 +6,8 @@ import sys
 from enum import IntEnum
 from typing import Any
 
-from twisted_stream.logs import printable
-from twisted_stream.waiting import Timer
+from twisted_stream.plumbing.logs import printable
+from twisted_stream.plumbing.waiting import Timer
 
 _REDRAW = 0.1
 _BAR_WIDTH = 24

@@ -10,16 +10,10 @@ from twisted.application.service import IService
 from twisted.internet.defer import Deferred
 from zope.interface import Attribute, Interface
 
-from twisted_stream.address import Address
+from twisted_stream.interfaces.address import Address
+from twisted_stream.interfaces.delivery import Delivery
+from twisted_stream.interfaces.outgoing import Outgoing
 from twisted_stream.message import Message
-from twisted_stream.transfer import Delivery, Outgoing
-
-
-class IHandler(Interface):
-    """An object that ``include`` takes in place of a function."""
-
-    def handle(payload: Any, ctx: Any) -> Any:
-        """Handle one payload, or one batch. The annotation of ``payload`` picks the decoder."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +42,7 @@ class Capabilities:
     """About how many messages were waiting at ``open``, where the broker says."""
 
 
-class IConsumer(Interface):
+class IRecipient(Interface):
     """The runtime's end of a subscription."""
 
     name: str = Attribute("The subscriber's name, for logs and errors.")
@@ -138,7 +132,7 @@ class IBroker(IService):
     def queue(name: str) -> Address:
         """The descriptor that a bare name stands for."""
 
-    def subscribe(source: Address, consumer: IConsumer) -> ISubscription:
+    def subscribe(source: Address, consumer: IRecipient) -> ISubscription:
         """A subscription that is not yet open."""
 
     def sender(destination: Address) -> ISender:

@@ -1,10 +1,9 @@
-"""Messages on their way between the runtime and a broker."""
+"""A message that a broker has delivered, and the ways to settle it."""
 
 from collections.abc import Callable
 from typing import Any
 
-from twisted_stream.headers import HISTORY
-from twisted_stream.message import Headers, Message
+from twisted_stream.message import Message
 
 
 class Delivery(Message):
@@ -59,41 +58,3 @@ class Delivery(Message):
     def release(self) -> None:
         """Hand the message back untried."""
         raise NotImplementedError
-
-
-class Outgoing:
-    """An encoded message, until the broker's sender calls ``finish``."""
-
-    headers: Headers | None = None
-    optional_headers: Headers | None = None
-    """Sent, first to last, as far as the broker's limits leave room."""
-    key: str | None = None
-    dedup_id: str | None = None
-    default_dedup_id: str | None = None
-    """Used in place of a random id where the destination deduplicates; ignored elsewhere."""
-    delay: float = 0
-    origin: Message | None = None
-    """What this is a copy of, so that a sender can keep what ``headers`` cannot express."""
-    on_finish: "Callable[[Outgoing, Exception | None], None] | None" = None
-
-    def __init__(self, body: bytes, content_type: str | None = None, text: bool = False) -> None:
-        self.body = body
-        self.content_type = content_type
-        """Sent unless ``headers`` has one; it yields like an optional header."""
-        self.text = text
-
-    @classmethod
-    def copy_of(cls, message: Message, *, shed: frozenset[str] = HISTORY) -> "Outgoing":
-        """The same body, key and headers, less those in ``shed``."""
-        copy = cls(message.body)
-        copy.headers = {k: v for k, v in message.headers.items() if k not in shed}
-        copy.key = message.key
-        copy.origin = message
-        return copy
-
-    def finish(self, error: Exception | None = None) -> None:
-        """The broker accepted the message, or never will. Later calls are ignored."""
-        on_finish = self.on_finish
-        if on_finish is not None:
-            self.on_finish = None
-            on_finish(self, error)

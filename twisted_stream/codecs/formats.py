@@ -1,4 +1,4 @@
-"""Turning bodies into typed payloads and back."""
+"""The codec interface, and the plain body formats."""
 
 import sys
 from collections.abc import Callable
@@ -9,8 +9,8 @@ import msgspec
 from twisted.python.reflect import safe_str
 from zope.interface import Attribute, Interface, implementer
 
+from twisted_stream.codecs.payload_types import Decoder, pydantic_adapter, tagged_decoder
 from twisted_stream.errors import ConfigError, DecodeError, EncodeError
-from twisted_stream.payload_types import Decoder, pydantic_adapter, tagged_decoder
 
 TEXT = "text/plain; charset=utf-8"
 BINARY = (bytes, bytearray, memoryview)

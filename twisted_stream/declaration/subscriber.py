@@ -6,15 +6,15 @@ from dataclasses import dataclass, field, fields, replace
 from difflib import get_close_matches
 from typing import Any, Literal, TypedDict
 
-from twisted_stream.address import Address, Destination, name_of
 from twisted_stream.backoff import Backoff
 from twisted_stream.codecs import JSON, Codec, decoder_for
+from twisted_stream.codecs.payload_types import Decoder
 from twisted_stream.context import Middleware, PublishMiddleware, SettleHook
+from twisted_stream.declaration.signature import Signature
 from twisted_stream.errors import ConfigError
+from twisted_stream.interfaces import Address, Destination, name_of
 from twisted_stream.outcome import DISCARD, FAIL_FAST, Directive, Outcome
-from twisted_stream.payload_types import Decoder
-from twisted_stream.signature import Signature
-from twisted_stream.values import Duration, count, seconds
+from twisted_stream.plumbing.values import Duration, count, seconds
 
 OnError = Outcome | Literal[Directive.FAIL_FAST] | None
 DeadLetter = Destination | Literal[Directive.DISCARD] | None

@@ -1,0 +1,1 @@
+"""What an app declares, checked as it is declared. No I/O."""
