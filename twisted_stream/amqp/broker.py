@@ -20,7 +20,7 @@ from twisted_stream.amqp.connection import Connection
 from twisted_stream.amqp.dialects import Dialect, dialect_of
 from twisted_stream.amqp.dialing import Dialer, quiet_factory
 from twisted_stream.amqp.encoding import Encoder
-from twisted_stream.amqp.inbox import Inbox
+from twisted_stream.amqp.reply_queue import ReplyQueue
 from twisted_stream.amqp.sender import Senders
 from twisted_stream.amqp.settings import Security, Server
 from twisted_stream.amqp.subscription import AmqpSubscription
@@ -80,7 +80,7 @@ class AmqpBroker(Service):
         self._ready: Latch[None] = Latch()
         self._problem = "connecting"
         self._senders = Senders(self)
-        self._inbox: Inbox | None = None
+        self._reply_queue: ReplyQueue | None = None
 
     def bind(self, reactor: Any, random: Random) -> None:
         self.reactor = reactor
@@ -132,9 +132,9 @@ class AmqpBroker(Service):
         assert isinstance(destination, AmqpAddress)
         return self._senders.get(destination)
 
-    def inbox(self, on_reply: Callable[[Message], None]) -> Deferred[str]:
-        self._inbox = self._inbox or Inbox(self, on_reply)
-        return self._inbox.address()
+    def reply_queue(self, on_reply: Callable[[Message], None]) -> Deferred[str]:
+        self._reply_queue = self._reply_queue or ReplyQueue(self, on_reply)
+        return self._reply_queue.address()
 
     def reply_address(self, reply_to: str) -> Address:
         return AmqpAddress.raw(reply_to)

@@ -142,7 +142,7 @@ class IBroker(IService):
 class IReplyingBroker(IBroker):
     """A broker that can carry a request and its reply."""
 
-    def inbox(on_reply: Callable[[Message], None]) -> Deferred[str]:
+    def reply_queue(on_reply: Callable[[Message], None]) -> Deferred[str]:
         """The present ``reply-to`` value whose messages reach ``on_reply``."""
 
     def reply_address(reply_to: str) -> Address:

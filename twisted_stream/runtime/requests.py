@@ -69,7 +69,7 @@ class Requests:
         correlation_id: str,
     ) -> None:
         broker: Any = self._routing.brokers[route.broker]
-        reply_to = await broker.inbox(self._on_reply)
+        reply_to = await broker.reply_queue(self._on_reply)
         headers = {
             **(options.get("headers") or {}),
             REPLY_TO: reply_to,

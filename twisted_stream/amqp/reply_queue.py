@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from twisted_stream.amqp.broker import AmqpBroker
 
 
-class Inbox:
+class ReplyQueue:
     def __init__(self, broker: "AmqpBroker", on_reply: Callable[[Message], None]) -> None:
         self._broker = broker
         self._on_reply = on_reply
