@@ -16,7 +16,7 @@ torture: servers
 bench: servers
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# RabbitMQ and ministack, into .tools/.
+# RabbitMQ, Artemis and ministack, into .tools/.
 servers: .venv/.installed-dev
 	$(BIN)/python -m tests.support
 

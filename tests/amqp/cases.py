@@ -1,4 +1,4 @@
-"""Test cases that run services on RabbitMQ or on the embedded broker."""
+"""Test cases that run services on RabbitMQ, on Artemis or on the embedded broker."""
 
 from functools import cached_property
 
@@ -6,7 +6,7 @@ from twisted.internet.threads import deferToThread
 from twisted.logger import formatEvent, globalLogPublisher
 from twisted.trial.unittest import TestCase
 
-from tests.conformance.rigs import OnEmbeddedAmqp, OnRabbitMq
+from tests.conformance.rigs import OnArtemis, OnEmbeddedAmqp, OnRabbitMq
 from tests.support.proxy import Proxy
 from twisted_stream import App
 from twisted_stream.amqp import AmqpBroker
@@ -36,6 +36,19 @@ class Case(Harness, TestCase):
 
 class EmbeddedCase(OnEmbeddedAmqp, Case):
     pass
+
+
+class ArtemisCase(OnArtemis, Case):
+    @cached_property
+    def proxy(self):
+        return Proxy(self.artemis.port, self)
+
+    def proxied(self, **options):
+        return AmqpBroker(self.proxy.url(self.artemis.url), **options)
+
+    def receive(self, queue, count=1):
+        """What plain Proton takes from the queue."""
+        return deferToThread(self.artemis.receive, queue.name, count)
 
 
 class RabbitCase(OnRabbitMq, Case):

@@ -3,6 +3,7 @@
 from functools import cached_property
 from uuid import uuid4
 
+from tests.support.artemis import LATEST, NO_AUTO_CREATE, artemis
 from tests.support.ministack import ministack
 from tests.support.rabbitmq import rabbitmq
 from twisted_stream.amqp import AmqpAddress, AmqpBroker
@@ -54,6 +55,28 @@ class OnRabbitMq:
 
     def depth(self, queue):
         return self.rabbit.depth(queue.name)
+
+
+class OnArtemis:
+    replies = True
+    artemis_version = LATEST
+
+    @cached_property
+    def artemis(self):
+        return artemis(self.artemis_version)
+
+    def make_broker(self):
+        return AmqpBroker(self.artemis.url)
+
+    def make_queue(self, settings=None, credit=10, **options):
+        name = self.artemis.queue(self, **(settings or {}))
+        return AmqpAddress.queue(name, credit=credit, **options)
+
+    def missing_queue(self):
+        return AmqpAddress.queue(self.artemis.name(self, "missing", **NO_AUTO_CREATE))
+
+    def depth(self, queue):
+        return self.artemis.depth(queue.name)
 
 
 class OnSqs:

@@ -1,12 +1,17 @@
 """Install the live servers ahead of the tests, so that no test's timeout covers a download."""
 
 import os
+from functools import partial
 
-from tests.support import ministack, rabbitmq
+from tests.support import artemis, ministack, rabbitmq
 from tests.support.servers import Unavailable
 
-for server in [ministack] if os.environ.get(rabbitmq.URL_VARIABLE) else [ministack, rabbitmq]:
+installs = [ministack.install, artemis.install, partial(artemis.install, artemis.OLDEST)]
+if not os.environ.get(rabbitmq.URL_VARIABLE):
+    installs.append(rabbitmq.install)
+
+for install in installs:
     try:
-        server.install()
+        install()
     except Unavailable as error:
         print(f"Some live tests cannot run: {error}")

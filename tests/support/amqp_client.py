@@ -1,4 +1,4 @@
-"""Blocking access to RabbitMQ's queues through plain Proton: a client that is not ours."""
+"""Blocking access to a broker's queues through plain Proton: a client that is not ours."""
 
 import contextlib
 import time
@@ -38,7 +38,7 @@ def _as_message(item):
     return Message(body=body, inferred=True, durable=True)
 
 
-class AmqpClient:
+class PlainClient:
     """Each call opens a connection of its own, so calls survive restarts and suit any thread."""
 
     def __init__(self, url, vhost=None):
@@ -50,9 +50,6 @@ class AmqpClient:
         self.password = parts.password and unquote(parts.password)
         self._address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
         self._vhost = vhost
-
-    def in_vhost(self, vhost):
-        return AmqpClient(self.url, vhost)
 
     def connect(self, timeout=30):
         """A Proton `BlockingConnection`, for use in a `with` statement."""
@@ -67,6 +64,54 @@ class AmqpClient:
                 virtual_host=self._vhost and f"vhost:{self._vhost}",
             )
         )
+
+    def _send(self, address, messages, options=None):
+        with self.connect() as connection:
+            sender = connection.create_sender(address, options=options).link
+            pending = []
+
+            def confirm():
+                connection.wait(lambda: not pending or pending[-1].settled)
+                for delivery in pending:
+                    if not delivery.settled:
+                        connection.wait(lambda delivery=delivery: delivery.settled)
+                    if delivery.remote_state != Delivery.ACCEPTED:
+                        raise RuntimeError(f"{address} answered {delivery.remote_state}")
+                    delivery.settle()
+                pending.clear()
+
+            for item in messages:
+                pending.append(sender.send(_as_message(item)))
+                if len(pending) == _WINDOW:
+                    confirm()
+            confirm()
+
+    def _receive(self, address, count, timeout):
+        messages = []
+        with self.connect() as connection:
+            receiver = connection.create_receiver(address, credit=0)
+            receiver.link.flow(count)
+            deadline = time.monotonic() + timeout
+            fetcher = receiver.fetcher
+            with contextlib.suppress(Timeout):
+                while len(messages) < count:
+                    left = max(deadline - time.monotonic(), 0.001)
+                    connection.wait(lambda: fetcher.has_message, timeout=left)
+                    message = fetcher.pop()
+                    if isinstance(message.body, memoryview):
+                        message.body = bytes(message.body)
+                    messages.append(message)
+                    receiver.accept()
+            # RabbitMQ takes the settlements before it answers the detach; a bare close may not.
+            receiver.close()
+        return messages
+
+
+class AmqpClient(PlainClient):
+    """The queues of a RabbitMQ."""
+
+    def in_vhost(self, vhost):
+        return AmqpClient(self.url, vhost)
 
     def manage(self, method, path, body=None):
         """Ask the `/management` node, and return the body of its reply."""
@@ -127,43 +172,8 @@ class AmqpClient:
 
     def send(self, queue, messages):
         """Send bytes, text (both as a durable data section) or Proton messages, all confirmed."""
-        with self.connect() as connection:
-            sender = connection.create_sender(queue_address(queue)).link
-            pending = []
-
-            def confirm():
-                connection.wait(lambda: not pending or pending[-1].settled)
-                for delivery in pending:
-                    if not delivery.settled:
-                        connection.wait(lambda delivery=delivery: delivery.settled)
-                    if delivery.remote_state != Delivery.ACCEPTED:
-                        raise RuntimeError(f"{queue} answered {delivery.remote_state}")
-                    delivery.settle()
-                pending.clear()
-
-            for item in messages:
-                pending.append(sender.send(_as_message(item)))
-                if len(pending) == _WINDOW:
-                    confirm()
-            confirm()
+        self._send(queue_address(queue), messages)
 
     def receive(self, queue, count=1, timeout=10):
         """Take and accept up to `count` Proton messages; fewer if `timeout` passes first."""
-        messages = []
-        with self.connect() as connection:
-            receiver = connection.create_receiver(queue_address(queue), credit=0)
-            receiver.link.flow(count)
-            deadline = time.monotonic() + timeout
-            fetcher = receiver.fetcher
-            with contextlib.suppress(Timeout):
-                while len(messages) < count:
-                    left = max(deadline - time.monotonic(), 0.001)
-                    connection.wait(lambda: fetcher.has_message, timeout=left)
-                    message = fetcher.pop()
-                    if isinstance(message.body, memoryview):
-                        message.body = bytes(message.body)
-                    messages.append(message)
-                    receiver.accept()
-            # RabbitMQ takes the settlements before it answers the detach; a bare close may not.
-            receiver.close()
-        return messages
+        return self._receive(queue_address(queue), count, timeout)

@@ -42,10 +42,7 @@ log.file = false
 
 
 def install():
-    options = ["--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
-    servers.install(
-        _PREFIX, ["micromamba", "create", *options, "--prefix", _PREFIX, "rabbitmq-server>=4,<5"]
-    )
+    servers.install(_PREFIX, servers.conda(_PREFIX, "rabbitmq-server>=4,<5"))
 
 
 class RabbitMQ(AmqpClient):

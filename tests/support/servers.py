@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import fcntl
 import functools
+import hashlib
 import os
 import random
 import signal
@@ -13,7 +14,9 @@ import time
 from pathlib import Path
 from unittest import SkipTest
 
-TOOLS = Path(__file__).resolve().parents[2] / ".tools"
+ROOT = Path(__file__).resolve().parents[2]
+TOOLS = (ROOT / ".tools").resolve()
+QUICK = "TWISTED_STREAM_QUICK"
 LOOPBACK = "127.0.0.1"
 
 # The watcher reads a pipe from this process, so a server ends even if its test run is killed.
@@ -31,9 +34,33 @@ def skip_or_fail(reason):
     raise SkipTest(reason)
 
 
+@contextlib.contextmanager
+def needed():
+    """Surrounds the making of a live server. Skips the running test if it is to have none."""
+    if os.environ.get(QUICK) == "1":
+        raise SkipTest("it needs a server")
+    try:
+        yield
+    except Unavailable as error:
+        skip_or_fail(str(error))
+
+
+def conda(prefix, *packages):
+    """The command that installs packages of conda-forge."""
+    options = ["--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
+    return ["micromamba", "create", *options, "--prefix", prefix, *packages]
+
+
+def _fingerprint(word):
+    """A file of the checkout counts by its content, so that checkouts can share their tools."""
+    if isinstance(word, Path) and word.parent == Path(__file__).parent:
+        return hashlib.sha256(word.read_bytes()).hexdigest()
+    return str(word)
+
+
 def install(folder, *commands):
     """Fill `folder` by running `commands`, unless the same ones have already done so."""
-    stamp, recipe = folder / ".installed", repr([[str(word) for word in c] for c in commands])
+    stamp, recipe = folder / ".installed", repr([list(map(_fingerprint, c)) for c in commands])
     TOOLS.mkdir(exist_ok=True)
     with open(folder.with_suffix(".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -45,7 +72,8 @@ def install(folder, *commands):
             except FileNotFoundError:
                 raise Unavailable(f"installing {folder.name} needs {command[0]} on PATH") from None
             except subprocess.CalledProcessError as error:
-                raise Unavailable(f"installing {folder.name} failed: {error.stderr}") from None
+                output = error.stderr + error.stdout
+                raise Unavailable(f"installing {folder.name} failed: {output}") from None
         stamp.write_text(recipe)
 
 
@@ -53,10 +81,10 @@ def shared(create):
     """Make a getter for one server a process: started on first use and closed at exit."""
 
     @functools.cache
-    def attempt():
+    def attempt(*arguments):
         # A failure is kept too, so that it costs one wait and not one a test.
         try:
-            server = create()
+            server = create(*arguments)
             atexit.register(server.close)
             server.start()
         except Exception as error:
@@ -64,10 +92,11 @@ def shared(create):
         return server
 
     @functools.wraps(create)
-    def get():
-        server = attempt()
-        if isinstance(server, Unavailable):
-            skip_or_fail(str(server))
+    def get(*arguments):
+        with needed():
+            server = attempt(*arguments, *(create.__defaults__ or ())[len(arguments) :])
+            if isinstance(server, Unavailable):
+                raise server
         if isinstance(server, Exception):
             raise RuntimeError(f"{create.__name__} could not be started") from server
         server.start()  # an earlier test may have left it stopped
@@ -76,18 +105,24 @@ def shared(create):
     return get
 
 
-_ports_given = set()
+_claims = contextlib.ExitStack()
+atexit.register(_claims.close)
 
 
 def free_port():
     """A loopback port below the ephemeral range, so no client takes it during a restart."""
     while True:
         port = random.SystemRandom().randrange(12000, 32000)
-        with socket.socket() as probe, contextlib.suppress(OSError):
+        # Holding the UDP port of the same number keeps every test process from choosing it again.
+        with (
+            socket.socket() as probe,
+            socket.socket(type=socket.SOCK_DGRAM) as claim,
+            contextlib.suppress(OSError),
+        ):
+            claim.bind((LOOPBACK, port))
             probe.bind((LOOPBACK, port))
-            if port not in _ports_given:
-                _ports_given.add(port)
-                return port
+            _claims.enter_context(claim.dup())
+            return port
 
 
 def is_listening(port):
