@@ -1,11 +1,15 @@
+from random import Random
+from types import SimpleNamespace
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from twisted.internet.defer import Deferred
+from twisted.internet.task import Clock
 from twisted.trial.unittest import SynchronousTestCase
 
 from tests.aws.scripted import ScriptedCase, answer, refuse, say_nothing
 from twisted_stream import AccessDenied, Refused, ServiceStopped, Unavailable
-from twisted_stream.aws.batcher import MAX_CALLS
-from twisted_stream.aws.entries import Backlog, Entry
+from twisted_stream.aws.batcher import MAX_CALLS, Batcher
 
 DELETE = "DeleteMessageBatch"
 
@@ -120,44 +124,50 @@ class BatcherTests(ScriptedCase):
 
 
 steps = st.one_of(
-    st.tuples(st.just("push"), st.sampled_from([None, "a", "b"]), st.integers(0, 120)),
-    st.tuples(st.sampled_from(["take", "land", "withdraw"]), st.none(), st.integers(0, 50)),
+    st.tuples(st.just("add"), st.sampled_from([None, "a", "b"]), st.integers(0, 120)),
+    st.tuples(st.sampled_from(["flush", "answer", "withdraw"]), st.none(), st.integers(0, 50)),
 )
 
 
-class BacklogTests(SynchronousTestCase):
+class OrderTests(SynchronousTestCase):
     @settings(derandomize=True, database=None, deadline=None, max_examples=100)
     @given(st.lists(steps, min_size=20, max_size=80))
     def test_every_entry_leaves_once_in_order_with_one_batch_out_for_a_group(self, history):
-        backlog, pushed, taken, out = Backlog(), [], [], []
+        added, sent, out = [], [], []
 
-        def take():
-            batch = backlog.take(100)
+        def call(request):
+            batch = [added[fields["number"]] for fields in request]
             groups = {entry.group for entry in batch} - {None}
-            self.assertFalse(groups & set().union(*out))
+            self.assertFalse(groups & set().union(*(busy for busy, _, _ in out)))
             self.assertTrue(len(batch) == 1 or sum(entry.size for entry in batch) <= 100)
-            out.append(groups)
-            taken.extend(batch)
+            sent.extend(batch)
+            out.append((groups, request, Deferred()))
+            return out[-1][2]
 
-        def land(index):
-            for group in out.pop(index % len(out)):
-                backlog.unlock(group)
+        def reply(index):
+            _, request, response = out.pop(index % len(out))
+            response.callback({"Successful": request})
 
+        batcher, errors, withdrawn = Batcher(Clock(), Random(1), "Send", "q", call), [], []
+        batcher.max_bytes = 100
         for step, group, number in history:
-            waiting = [entry for entry in pushed if entry not in taken]
-            if step == "push":
-                pushed.append(Entry({}, print, number, group))
-                backlog.push(pushed[-1])
-            elif step == "take":
-                take()
-            elif step == "land" and out:
-                land(number)
+            waiting = [entry for entry in added if entry not in sent]
+            if step == "add":
+                added.append(SimpleNamespace(number=len(added), group=group, size=number))
+                fields = {"number": added[-1].number}
+                added[-1].entry = batcher.add(fields, errors.append, number, group)
+            elif step == "flush":
+                batcher.flush()
+            elif step == "answer" and out:
+                reply(number)
             elif step == "withdraw" and waiting:
-                waiting[number % len(waiting)].done = None
-        while out or backlog.ready:
-            land(0) if out else take()
+                withdrawn.append(waiting[number % len(waiting)])
+                batcher.withdraw(withdrawn[-1].entry)
+        while out or batcher.waiting:
+            reply(0) if out else batcher.flush()
+        self.assertEqual(errors, [None] * len(sent))
         for group in (None, "a", "b"):
             self.assertEqual(
-                [entry for entry in taken if entry.group == group],
-                [entry for entry in pushed if entry.group == group and entry.done],
+                [entry for entry in sent if entry.group == group],
+                [entry for entry in added if entry.group == group and entry not in withdrawn],
             )

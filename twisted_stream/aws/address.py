@@ -37,6 +37,8 @@ def locate(name: str, service: str) -> Location:
 
 @dataclass(frozen=True)
 class AwsAddress(Address):
+    """What queues and topics share: a name, a URL or an ARN, in one service."""
+
     kind: ClassVar[str] = "sqs"
     service: ClassVar[str]
 

@@ -4,24 +4,37 @@ from collections.abc import Callable, Mapping
 from random import Random
 from typing import Any
 
+from msgspec import Struct
 from twisted.internet.defer import Deferred
-from twisted.internet.interfaces import IDelayedCall, IReactorTime
+from twisted.internet.interfaces import IReactorTime
 from twisted.logger import Logger
 from twisted.python.failure import Failure
 
-from twisted_stream.aws.entries import Backlog, Done, Entry
-from twisted_stream.aws.errors import AwsError, AwsRefused, AwsUnavailable, classify, stopped
+from twisted_stream.aws.errors import AwsError, AwsRefused, stopped
 from twisted_stream.aws.limits import MAX_BATCH_ENTRIES, MAX_SQS_BYTES
+from twisted_stream.aws.wire import ENTRY_IDS, read_batch_results
 from twisted_stream.errors import Refused, Unavailable
-from twisted_stream.plumbing.retrying import RECOVERY
+from twisted_stream.plumbing.lanes import NO_LANE, Lanes
+from twisted_stream.plumbing.retrying import RetryTimer
 from twisted_stream.plumbing.waiting import Linger
 
 LINGER = 0.02
 MAX_CALLS = 64
 PATIENCE = 120
 
-_IDS = [str(number) for number in range(MAX_BATCH_ENTRIES)]
 _log = Logger()
+
+
+Done = Callable[[AwsError | None], None]
+
+
+class Entry(Struct, eq=False):
+    """One entry of a batch call. ``done`` is ``None`` once it is reported or withdrawn."""
+
+    fields: dict[str, Any]
+    done: Done | None
+    size: int
+    group: str | None
 
 
 def _is_outage(sent: dict[str, Any], error: AwsError) -> bool:
@@ -56,11 +69,13 @@ class Batcher:
         self.patience = patience
         self.retryable = retryable
         self.max_bytes = MAX_SQS_BYTES
-        self.held = False
+        self.corked = False
         """While a run of ``add`` calls is under way, the linger's timer can wait for its end."""
         self._eager = eager
-        self._backlog = Backlog()
-        self._flights: dict[_Flight, None] = {}
+        self._lanes: Lanes[Entry] = Lanes()
+        self._largest = 0
+        """No waiting entry is larger."""
+        self._flights: dict[_BatchInFlight, None] = {}
         self._linger = Linger(clock, self.flush)
         self._overdue = False
         self._sending = False
@@ -74,29 +89,31 @@ class Batcher:
         if self._closed:
             self.report(entry, stopped(self.operation, self.resource))
             return entry
-        self._backlog.push(entry)
-        if self._backlog.ready >= MAX_BATCH_ENTRIES or not (self.held or self._linger.is_set):
+        self._lanes.add(NO_LANE if group is None else group, entry)
+        if size > self._largest:
+            self._largest = size
+        if self._lanes.unblocked >= MAX_BATCH_ENTRIES or not (self.corked or self._linger.is_set):
             self._send()
         return entry
 
-    def carry_on(self) -> None:
-        """Undo ``held``."""
-        self.held = False
-        if self._backlog.ready:
+    def uncork(self) -> None:
+        """Undo ``corked``."""
+        self.corked = False
+        if self._lanes.unblocked:
             self._send()
 
     def withdraw(self, entry: Entry) -> None:
         """Neither send nor retry ``entry`` from now on, and never call its ``done``."""
-        entry.done, entry.fields = None, {}
+        entry.done, entry.fields, entry.size = None, {}, 0
 
     @property
     def waiting(self) -> int:
         """How many entries ``flush`` would send."""
-        return self._backlog.ready
+        return self._lanes.unblocked
 
     def flush(self) -> None:
         """Send what waits, now."""
-        if self._backlog.ready:
+        if self._lanes.unblocked:
             self._overdue = True
             self._send()
 
@@ -106,8 +123,7 @@ class Batcher:
         self._linger.cancel()
         flights, self._flights = self._flights, {}
         entries = [entry for flight in flights for entry in flight.abort()]
-        entries += self._backlog.entries()
-        self._backlog = Backlog()
+        entries += self._lanes.empty(self._lanes.by_key.values())
         for entry in entries:
             self.report(entry, stopped(self.operation, self.resource))
 
@@ -120,12 +136,12 @@ class Batcher:
             except Exception:
                 _log.failure("Failed to act on the result of {call}", call=self.operation)
 
-    def land(self, flight: "_Flight") -> None:
+    def land(self, flight: "_BatchInFlight") -> None:
         if self._closed:
             return
         del self._flights[flight]
         for group in flight.groups:
-            self._backlog.unlock(group)
+            self._lanes.unblock(self._lanes.by_key[group])
         if self._eager and not self._flights:
             self._linger.cancel()
         self._send()
@@ -136,31 +152,36 @@ class Batcher:
             return
         self._sending = True
         try:
-            while len(self._flights) < MAX_CALLS and self._backlog.ready >= (
+            while len(self._flights) < MAX_CALLS and self._lanes.unblocked >= (
                 1 if self._overdue else MAX_BATCH_ENTRIES
             ):
-                if batch := self._backlog.take(self.max_bytes):
-                    self._linger.cancel()
-                    flight = _Flight(self, batch)
-                    self._flights[flight] = None
-                    flight.send()
+                must_weigh = self._largest * MAX_BATCH_ENTRIES > self.max_bytes
+                batch = self._lanes.take(MAX_BATCH_ENTRIES, self._fits if must_weigh else None)
+                self._linger.cancel()
+                flight = _BatchInFlight(self, batch)
+                self._flights[flight] = None
+                flight.send()
         finally:
             self._sending = False
-        if not self._backlog.ready:
+        if not self._lanes.waiting:
+            self._largest = 0
+        if not self._lanes.unblocked:
             self._overdue = False
             self._linger.cancel()
         elif not self._overdue:
             self._linger.ensure(0 if self._eager and not self._flights else LINGER)
 
+    def _fits(self, batch: list[Entry], entry: Entry) -> bool:
+        return sum(each.size for each in batch) + entry.size <= self.max_bytes
 
-class _Flight:
+
+class _BatchInFlight:
     """One batch until each entry has a result. Through retries, it keeps its slot and groups."""
 
     _request: list[dict[str, Any]]
     _call: Deferred[Any] | None = None
-    _timer: IDelayedCall | None = None
+    _retry: RetryTimer | None = None
     _per_call = MAX_BATCH_ENTRIES
-    _failures = 0
     _aborted = False
 
     def __init__(self, batcher: Batcher, entries: list[Entry]) -> None:
@@ -170,13 +191,12 @@ class _Flight:
         self._give_up_at = batcher.clock.seconds() + batcher.patience
 
     def send(self) -> None:
-        self._timer = None
         self._entries = [entry for entry in self._entries if entry.done is not None]
         sent = self._entries[: self._per_call]
         if not sent:
-            self._batcher.land(self)
+            self._land()
             return
-        self._request = [dict(e.fields, Id=name) for name, e in zip(_IDS, sent, strict=False)]
+        self._request = [dict(e.fields, Id=name) for name, e in zip(ENTRY_IDS, sent, strict=False)]
         try:
             self._call = self._batcher.call(self._request)
         except Exception:
@@ -186,8 +206,8 @@ class _Flight:
 
     def abort(self) -> list[Entry]:
         self._aborted = True
-        if self._timer is not None:
-            self._timer.cancel()
+        if self._retry is not None:
+            self._retry.cancel()
         if self._call is not None:
             self._call.cancel()
         return self._entries
@@ -195,10 +215,7 @@ class _Flight:
     def _answered(self, response: Mapping[str, Any], sent: list[Entry]) -> None:
         self._call = None
         batcher = self._batcher
-        try:
-            results = _read_results(batcher.operation, batcher.resource, response, len(sent))
-        except (KeyError, TypeError):
-            results = [_unanswered(batcher.operation, batcher.resource)] * len(sent)
+        results = read_batch_results(batcher.operation, batcher.resource, response, len(sent))
         self._settle(sent, results)
 
     def _failed(self, failure: Failure, sent: list[Entry]) -> None:
@@ -233,13 +250,16 @@ class _Flight:
         if self._aborted:
             return
         if retrying:
-            self._failures += 1
-            delay = RECOVERY(self._failures, batcher.random.random())
-            self._timer = batcher.clock.callLater(delay, self.send)
+            self._retry = self._retry or RetryTimer(batcher.clock, batcher.random, self.send)
+            self._retry.failed()
         elif len(sent) == len(self._entries):
-            batcher.land(self)
+            self._land()
         else:
             self.send()
+
+    def _land(self) -> None:
+        self._retry = None  # a cycle, which would keep the bodies
+        self._batcher.land(self)
 
     def _may_retry(self, entries: list[Entry], results: list[AwsError | None]) -> bool:
         """Whether the first entry can go again: not once a later one of its group is in."""
@@ -249,24 +269,3 @@ class _Flight:
             for entry, error in zip(entries, results, strict=True)
         )
         return not overtaken and self._batcher.clock.seconds() < self._give_up_at
-
-
-def _read_results(
-    operation: str, resource: str, response: Mapping[str, Any], count: int
-) -> list[AwsError | None]:
-    results: dict[str, AwsError | None] = {
-        entry["Id"]: None for entry in response.get("Successful") or ()
-    }
-    for entry in response.get("Failed") or ():
-        status = 500 if entry["SenderFault"] in (False, "false") else 400
-        code, detail = str(entry["Code"]), str(entry.get("Message") or "")
-        results[entry["Id"]] = classify(operation, resource, code, detail, status)
-    return [
-        results[name] if name in results else _unanswered(operation, resource)
-        for name in _IDS[:count]
-    ]
-
-
-def _unanswered(operation: str, resource: str) -> AwsError:
-    detail = "the response does not say what became of this entry"
-    return AwsUnavailable(operation, resource, "MalformedResponse", detail)

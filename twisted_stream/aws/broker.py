@@ -14,10 +14,10 @@ from zope.interface import implementer
 
 from twisted_stream.aws.address import SnsTopic, SqsQueue
 from twisted_stream.aws.batcher import Batcher
-from twisted_stream.aws.client import Client
+from twisted_stream.aws.client import AwsClient
 from twisted_stream.aws.directory import CACHE_SIZE, Directory
 from twisted_stream.aws.environment import Options
-from twisted_stream.aws.sender import Sender
+from twisted_stream.aws.sender import AwsSender
 from twisted_stream.aws.signing import Keys
 from twisted_stream.aws.subscription import SqsSubscription
 from twisted_stream.errors import ConfigError
@@ -61,16 +61,14 @@ class SqsBroker(Service):
         self._endpoint = endpoint
         self._batchers: dict[tuple[str, str], Batcher] = {}
         # A sender at work is held by its timers and calls; only the latest idle ones are kept.
-        self._senders: WeakValueDictionary[tuple[str, str], Sender] = WeakValueDictionary()
-        self._latest_senders: deque[Sender] = deque(maxlen=CACHE_SIZE)
+        self._senders: WeakValueDictionary[tuple[str, str], AwsSender] = WeakValueDictionary()
+        self._latest_senders: deque[AwsSender] = deque(maxlen=CACHE_SIZE)
         self._problem: str | None = None
         self._bound = False
         self._stopped = False
 
     def bind(self, reactor: Any, random: Random) -> None:
-        self.reactor = reactor
-        self.random = random
-        self.client = Client(self._options, self._endpoint, reactor, random, self.counters)
+        self.client = AwsClient(self._options, self._endpoint, reactor, random, self.counters)
         self.retrier = Retrier(reactor, random)
         self.directory = Directory(self.client)
         self._log = FaultLog("twisted_stream.aws", reactor)
@@ -114,14 +112,17 @@ class SqsBroker(Service):
 
     def subscribe(self, source: Address, consumer: IRecipient) -> ISubscription:
         assert isinstance(source, SqsQueue)
-        return SqsSubscription(self, source, consumer)
+        return SqsSubscription(
+            source, consumer, self.client, self.directory, self.retrier, self.batcher
+        )
 
     def sender(self, destination: Address) -> ISender:
         assert isinstance(destination, SqsQueue | SnsTopic)
         key = (destination.service, destination.name)
         sender = self._senders.get(key)
         if sender is None:
-            sender = self._senders[key] = Sender(self, destination)
+            sender = AwsSender(destination, self.client, self.directory, self.retrier)
+            self._senders[key] = sender
             self._latest_senders.append(sender)
         elif destination.create:
             sender.destination = destination
@@ -136,7 +137,8 @@ class SqsBroker(Service):
 
         key = (operation, queue_url)
         if key not in self._batchers:
-            self._batchers[key] = Batcher(self.reactor, self.random, operation, resource, call)
+            reactor, random = self.client.reactor, self.client.random
+            self._batchers[key] = Batcher(reactor, random, operation, resource, call)
             if self._stopped:
                 self._batchers[key].close()
         return self._batchers[key]

@@ -14,16 +14,17 @@ from twisted_stream.aws.credentials import Keyring
 from twisted_stream.aws.environment import Options, Settings
 from twisted_stream.aws.errors import AwsUnavailable
 from twisted_stream.aws.signing import Keys, Signer
-from twisted_stream.aws.transport import Exchange, Transport
+from twisted_stream.aws.transport import ResponseReader, Transport
 from twisted_stream.backoff import Backoff
 from twisted_stream.errors import ConfigError, Unavailable
+from twisted_stream.plumbing.retrying import RetryTimer
 
 RETRY = Backoff(0.1, 2, jitter=0.75)
 SKEW_TOLERANCE = 240
 """A signature that is refused with the clocks closer than this is wrong for another reason."""
 
 
-class Client:
+class AwsClient:
     """One pool, one set of credentials and one clock offset, for every call of a broker.
 
     A call's Deferred fails with an ``AwsError``, or with ``ConfigError`` if the settings are
@@ -83,7 +84,7 @@ class Client:
         """Fires once calls can be made, or fails with the reason why they cannot."""
 
         def loaded(error: Exception | None) -> None:
-            if error := error or self.lay_routes():
+            if error := error or self.set_up_routes():
                 result.errback(error)
             else:
                 assert self.keyring.settings is not None
@@ -96,7 +97,7 @@ class Client:
             self.keyring.load(loaded)
         return result
 
-    def lay_routes(self) -> ConfigError | None:
+    def set_up_routes(self) -> ConfigError | None:
         """Set up the pool and the signers, once the keyring has the settings."""
         settings = self.keyring.settings
         if self._transport is None and settings is not None:
@@ -134,22 +135,22 @@ class Client:
 
 
 class _Call:
-    """One call, through its attempts. It has one timer: a deadline, or the wait for a retry."""
+    """One call, through its attempts. Not a coroutine, which would cost every call more."""
 
     request: tuple[str, wire.RequestHeaders, bytes]
     result: Deferred[Any]
     _keys: Keys
     _signed_at: float
-    _timer: IDelayedCall | None = None
-    _exchange: Exchange | None = None
-    _failures = 0
+    _deadline: IDelayedCall | None = None
+    _reader: ResponseReader | None = None
+    _retry: RetryTimer | None = None
     # Each of these cures is tried once, at no cost in attempts.
     _clock_corrected = False
     _keys_renewed = False
 
     def __init__(
         self,
-        client: Client,
+        client: AwsClient,
         operation: str,
         resource: str,
         decode: Callable[[Any], Any],
@@ -165,7 +166,7 @@ class _Call:
 
     def attempt(self) -> None:
         client = self._client
-        self._timer = client.reactor.callLater(self._timeout, self._time_out)
+        self._deadline = client.reactor.callLater(self._timeout, self._time_out)
         if client.routes:
             self._send()
         else:
@@ -173,6 +174,8 @@ class _Call:
 
     def abandon(self, _: object = None) -> None:
         self._end_attempt()
+        if self._retry is not None:
+            self._retry.cancel()
         self._client.calls.pop(self, None)
 
     def stop(self) -> None:
@@ -183,7 +186,7 @@ class _Call:
     def _keys_loaded(self, error: Exception | None) -> None:
         if self not in self._client.calls:
             return
-        if error := error or self._client.lay_routes():
+        if error := error or self._client.set_up_routes():
             self._keys_renewed = False
             self._fail(error)
         else:
@@ -197,11 +200,11 @@ class _Call:
         keys = self._keys = client.keyring.settings.keys
         now = self._signed_at = client.reactor.seconds() + client.skew
         client.counters["api_calls", self._operation] += 1
-        exchange = self._exchange = Exchange(self._answered, self._disconnected)
-        transport.post(url, signer.sign(keys, now, headers, body), body, exchange)
+        reader = self._reader = ResponseReader(self._answered, self._disconnected)
+        transport.post(url, signer.sign(keys, now, headers, body), body, reader)
 
     def _answered(self, response: Any, body: bytearray) -> None:
-        self._exchange = None
+        self._reader = None
         if response.code != 200:
             self._rejected(response, bytes(body))
             return
@@ -212,8 +215,8 @@ class _Call:
             return
         # Handlers run from here, and their memory should reuse this rather than add to it.
         body.clear()
-        assert self._timer is not None
-        self._timer.cancel()
+        assert self._deadline is not None
+        self._deadline.cancel()
         del self._client.calls[self]
         # The canceller makes a cycle of the two; break it, so that the body is freed at once.
         result = self.result
@@ -253,26 +256,27 @@ class _Call:
         self._unavailable("ConnectionFailed", f"{url}: {reason}")
 
     def _time_out(self) -> None:
-        awaited = "credentials" if self._exchange is None else "complete answer"
+        awaited = "credentials" if self._reader is None else "complete answer"
         self._unavailable("Timeout", f"no {awaited} in {self._timeout:g} s")
 
     def _unavailable(self, code: str, detail: str) -> None:
         self._fail(AwsUnavailable(self._operation, self._resource, code, detail))
 
     def _fail(self, error: Exception) -> None:
-        self._failures += 1
-        if isinstance(error, Unavailable) and self._failures < self._attempts:
+        client = self._client
+        retry = self._retry or RetryTimer(client.reactor, client.random, self.attempt, RETRY)
+        if isinstance(error, Unavailable) and retry.failures + 1 < self._attempts:
             self._end_attempt()
-            delay = RETRY(self._failures, self._client.random.random())
-            self._timer = self._client.reactor.callLater(delay, self.attempt)
+            self._retry = retry
+            retry.failed()
         else:
             self.abandon()
             self.result.errback(error)
 
     def _end_attempt(self) -> None:
         self._client.keyring.forget(self._keys_loaded)
-        if self._timer is not None and self._timer.active():
-            self._timer.cancel()
-        if self._exchange is not None:
-            self._exchange.abort()
-            self._exchange = None
+        if self._deadline is not None and self._deadline.active():
+            self._deadline.cancel()
+        if self._reader is not None:
+            self._reader.abort()
+            self._reader = None

@@ -5,11 +5,9 @@ from random import Random
 from threading import Thread
 from typing import Any
 
-from twisted.internet.interfaces import IDelayedCall
-
 from twisted_stream.aws.environment import (
     LOAD_CREDENTIALS,
-    Chain,
+    BotocoreChain,
     Options,
     Settings,
     given_settings,
@@ -18,7 +16,8 @@ from twisted_stream.aws.errors import AwsUnavailable
 from twisted_stream.aws.signing import Keys
 from twisted_stream.errors import Unavailable
 from twisted_stream.plumbing.logs import FaultLog
-from twisted_stream.plumbing.retrying import RECOVERY
+from twisted_stream.plumbing.retrying import RetryTimer
+from twisted_stream.plumbing.waiting import Timer
 
 LOAD_TIMEOUT = 60
 RENEWAL_GAP = 1
@@ -35,13 +34,12 @@ class Keyring:
         self.renewable = options.keys is None
         self._options = options
         self._reactor = reactor
-        self._random = random
         self._log = FaultLog(__name__, reactor)
-        self._chain = Chain(options)
+        self._chain = BotocoreChain(options)
         self._waiters: dict[Waiter, None] = {}
         self._loading: object | None = None
-        self._timer: IDelayedCall | None = None
-        self._failures = 0
+        self._next_load = RetryTimer(reactor, random, self._begin)
+        self._deadline = Timer(reactor, self._give_up)
         self._renewed_at = -float("inf")
 
     def load(self, waiter: Waiter) -> None:
@@ -63,11 +61,11 @@ class Keyring:
         self._waiters[waiter] = None
         if self._loading is None:
             # A new session, since the old one would hand back what it has cached.
-            self._chain = Chain(self._options, self.settings.urls)
+            self._chain = BotocoreChain(self._options, self.settings.urls)
             self._loading = object()
             now = self._reactor.seconds()
             self._renewed_at = max(now, self._renewed_at + RENEWAL_GAP)
-            self._set_timer(self._renewed_at - now, self._begin)
+            self._next_load.reset(self._renewed_at - now)
 
     def forget(self, waiter: Waiter) -> None:
         self._waiters.pop(waiter, None)
@@ -75,17 +73,18 @@ class Keyring:
     def close(self) -> None:
         self._loading = None
         self._waiters.clear()
-        self._cancel_timer()
+        self._next_load.cancel()
+        self._deadline.cancel()
 
     def _begin(self) -> None:
         ticket = self._loading = object()
-        self._set_timer(LOAD_TIMEOUT, self._give_up)
+        self._deadline.reset(LOAD_TIMEOUT)
         # A daemon, not the reactor's pool: that is joined at exit, and a provider can hang.
         Thread(
             target=self._work, args=(self._chain, ticket), name="aws-credentials", daemon=True
         ).start()
 
-    def _work(self, chain: Chain, ticket: object) -> None:
+    def _work(self, chain: BotocoreChain, ticket: object) -> None:
         result: Settings | Exception
         try:
             result = chain.load()
@@ -94,7 +93,7 @@ class Keyring:
         self._reactor.callFromThread(self._loaded, ticket, result)
 
     def _give_up(self) -> None:
-        self._chain = Chain(self._options)
+        self._chain = BotocoreChain(self._options)
         detail = f"the credential provider gave no answer in {LOAD_TIMEOUT} s"
         self._loaded(self._loading, AwsUnavailable(*LOAD_CREDENTIALS, "Timeout", detail))
 
@@ -102,12 +101,13 @@ class Keyring:
         if ticket is not self._loading:
             return
         self._loading = None
-        self._cancel_timer()
+        self._deadline.cancel()
         error = None
         if isinstance(result, Settings):
-            self.settings, self._failures = result, 0
+            self.settings = result
+            self._next_load.succeeded()
             if result.recheck_in is not None:
-                self._set_timer(result.recheck_in, self._begin)
+                self._next_load.reset(result.recheck_in)
         elif self.settings is None:
             error = result
         else:
@@ -116,16 +116,7 @@ class Keyring:
             if not isinstance(error, Unavailable):
                 error = AwsUnavailable(*LOAD_CREDENTIALS, "NoCredentials", str(result))
             self._log.warn("Cannot renew the AWS credentials; trying again: {error}", error=error)
-            self._failures += 1
-            self._set_timer(RECOVERY(self._failures, self._random.random()), self._begin)
+            self._next_load.failed()
         waiters, self._waiters = self._waiters, {}
         for waiter in waiters:
             waiter(error)
-
-    def _set_timer(self, delay: float, action: Callable[[], None]) -> None:
-        self._cancel_timer()
-        self._timer = self._reactor.callLater(delay, action)
-
-    def _cancel_timer(self) -> None:
-        if self._timer is not None and self._timer.active():
-            self._timer.cancel()

@@ -1,7 +1,7 @@
 """A message that a receive has returned."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import msgspec
 from twisted.internet.task import LoopingCall
@@ -11,11 +11,10 @@ from twisted_stream.headers import PARTITION_KEY
 from twisted_stream.interfaces import Delivery
 from twisted_stream.message import Headers
 
-if TYPE_CHECKING:
-    from twisted_stream.aws.leases import Leases, Receive
-
 
 class ReceivedEntry(msgspec.Struct, gc=False):
+    """One message, as ReceiveMessage writes it."""
+
     MessageId: str
     ReceiptHandle: str
     Body: str
@@ -23,14 +22,36 @@ class ReceivedEntry(msgspec.Struct, gc=False):
     MessageAttributes: dict[str, Any] | None = None
 
 
-class Received(msgspec.Struct):
+class ReceiveResponse(msgspec.Struct):
     Messages: list[ReceivedEntry] | None = None
 
 
-decode_received = msgspec.json.Decoder(Received).decode
+decode_received = msgspec.json.Decoder(ReceiveResponse).decode
+
+
+class ReceivedTogether:
+    """The unsettled messages of one receive call, which share a clock."""
+
+    __slots__ = ("at", "held")
+
+    def __init__(self, at: float) -> None:
+        self.at = at
+        self.held: dict[SqsDelivery, None] = {}
+
+
+class Settler(Protocol):
+    """Whoever holds a delivery's lease, and so can end it."""
+
+    fifo: bool
+
+    def delete(self, delivery: "SqsDelivery") -> None: ...
+    def retry(self, delivery: "SqsDelivery", delay: float) -> None: ...
+    def release(self, delivery: "SqsDelivery") -> None: ...
 
 
 class SqsDelivery(Delivery):
+    """A message and its receipt handle."""
+
     # The lease's state, which ``Leases`` keeps.
     renewal: LoopingCall | None = None
     renewed_until = 0.0
@@ -38,7 +59,7 @@ class SqsDelivery(Delivery):
     settling = False
     deferred_visibility: float | None = None
 
-    def __init__(self, leases: "Leases", receive: "Receive", entry: ReceivedEntry) -> None:
+    def __init__(self, leases: Settler, receive: ReceivedTogether, entry: ReceivedEntry) -> None:
         self._leases = leases
         self.receive = receive
         self.handle = entry.ReceiptHandle

@@ -8,7 +8,7 @@ from twisted.internet.defer import Deferred, succeed
 from twisted.python.failure import Failure
 
 from twisted_stream.aws.address import AwsAddress, SnsTopic, SqsQueue
-from twisted_stream.aws.client import Client
+from twisted_stream.aws.client import AwsClient
 from twisted_stream.aws.errors import AwsAccessDenied, AwsNotFound
 from twisted_stream.errors import ConfigError, NotFound, Refused
 from twisted_stream.plumbing.waiting import Latch
@@ -21,7 +21,7 @@ _Key = tuple[str, str]
 class Directory:
     """Remembers the names used last. Concurrent callers share one lookup."""
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: AwsClient) -> None:
         self._client = client
         self._known: OrderedDict[_Key, str] = OrderedDict()
         self._lookups: dict[_Key, Latch[str]] = {}

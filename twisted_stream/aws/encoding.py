@@ -26,6 +26,8 @@ class _EnvelopeAttribute(msgspec.Struct):
 
 
 class _Envelope(msgspec.Struct):
+    """What SNS wraps a message in, where delivery is not raw."""
+
     Type: Literal["Notification"]
     MessageId: str
     TopicArn: Annotated[str, msgspec.Meta(pattern=r"^arn:[\w-]+:sns:")]

@@ -39,6 +39,8 @@ class Options:
 
 @dataclass(frozen=True)
 class Settings:
+    """All that a call needs: the options, completed from the environment."""
+
     region: str
     urls: dict[str, str]
     ca_file: str | None
@@ -56,7 +58,7 @@ def given_settings(options: Options) -> Settings | None:
     return Settings(options.region, urls, ca_file, options.keys)
 
 
-class Chain:
+class BotocoreChain:
     """One botocore session. ``load`` blocks, so it is only ever called in a thread."""
 
     def __init__(self, options: Options, urls: dict[str, str] | None = None) -> None:

@@ -1,22 +1,21 @@
 """Keeping received messages hidden until they are settled, and settling them."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 from twisted.internet.defer import Deferred
+from twisted.internet.interfaces import IReactorTime
 from twisted.internet.task import LoopingCall
 
-from twisted_stream.aws.delivery import ReceivedEntry, SqsDelivery
+from twisted_stream.aws.batcher import Batcher
+from twisted_stream.aws.delivery import ReceivedEntry, ReceivedTogether, SqsDelivery
 from twisted_stream.aws.errors import AwsError
 from twisted_stream.aws.limits import MAX_VISIBILITY, MAX_WAIT
 from twisted_stream.interfaces import IRecipient
 from twisted_stream.plumbing.logs import FaultLog, printable
 from twisted_stream.plumbing.waiting import Latch, Timer, within
-
-if TYPE_CHECKING:
-    from twisted_stream.aws.broker import SqsBroker
 
 CAP_MARGIN = 30
 """SQS refuses, rather than clamps, a change past its cap, and our receipt comes after its."""
@@ -27,44 +26,39 @@ QUICK = 1
 """A message settled this soon after its receipt shows that the handlers keep up."""
 
 
-class Receive:
-    """The unsettled messages of one receive call, which share a clock."""
-
-    __slots__ = ("at", "held")
-
-    def __init__(self, at: float) -> None:
-        self.at = at
-        self.held: dict[SqsDelivery, None] = {}
-
-
 class Leases:
+    """One subscription's received messages: extends each until SQS confirms its settlement."""
+
     def __init__(
         self,
-        broker: "SqsBroker",
-        url: str,
-        name: str,
+        reactor: IReactorTime,
+        counters: Counter[tuple[str, str]],
+        deletes: Batcher,
+        changes: Batcher,
+        *,
+        fifo: bool,
         visibility: int,
-        consumer: IRecipient,
+        recipient: IRecipient,
         log: FaultLog,
         on_room: Callable[[], None],
     ) -> None:
-        self.fifo = name.endswith(".fifo")
+        self.fifo = fifo
         self.unconfirmed = 0
         """Settlements that SQS has yet to answer."""
         self.quick_at = -math.inf
         """When a handler last finished quickly, if the latest one did."""
         self.error: AwsError | None = None
         """Why the latest delete failed, until one works."""
-        self._reactor = broker.reactor
-        self._now = broker.reactor.seconds
-        self._counters = broker.counters
+        self._reactor = reactor
+        self._now = reactor.seconds
+        self._counters = counters
         self._visibility = visibility
-        self._consumer = consumer
+        self._recipient = recipient
         self._log = log
-        self._deletes = broker.batcher("DeleteMessageBatch", url, name)
-        self._changes = broker.batcher("ChangeMessageVisibilityBatch", url, name)
-        self._receives: dict[Receive, None] = {}
-        self._unticked: dict[Receive, None] = {}
+        self._deletes = deletes
+        self._changes = changes
+        self._receives: dict[ReceivedTogether, None] = {}
+        self._unticked: dict[ReceivedTogether, None] = {}
         self._first_ticks = Timer(self._reactor, self._start_due_renewals)
         self._to_release: list[SqsDelivery] | None = None
         self._closed = False
@@ -81,17 +75,17 @@ class Leases:
         return bool(self._deletes.waiting or self._changes.waiting)
 
     def deliver(self, entries: list[ReceivedEntry]) -> None:
-        receive = Receive(self._now())
+        receive = ReceivedTogether(self._now())
         deliveries = [SqsDelivery(self, receive, entry) for entry in entries]
         receive.held = dict.fromkeys(deliveries)
         self._receives[receive] = None
         self._unticked[receive] = None
         self._first_ticks.ensure(self._visibility / 2)
-        self._deletes.held = True
+        self._deletes.corked = True
         try:
-            self._consumer.deliver(deliveries)
+            self._recipient.deliver(deliveries)
         finally:
-            self._deletes.carry_on()
+            self._deletes.uncork()
 
     def delete(self, delivery: SqsDelivery) -> None:
         # The lease runs on until SQS confirms, since a throttled delete can take a while.
@@ -225,7 +219,7 @@ class Leases:
             del self._unticked[receive]
             self._start_renewals(receive)
 
-    def _start_renewals(self, receive: Receive) -> None:
+    def _start_renewals(self, receive: ReceivedTogether) -> None:
         for delivery in list(receive.held):
             if delivery in receive.held:
                 delivery.renewed_until = receive.at + self._visibility
@@ -252,7 +246,7 @@ class Leases:
             self._set_visibility(delivery, delivery.deferred_visibility)
         elif error is None:
             delivery.renewed_until = until
-            self._counters["lease_extensions", self._consumer.name] += 1
+            self._counters["lease_extensions", self._recipient.name] += 1
             # Near the cap, a lease is shorter than the time between two ticks.
             _set_pace(delivery.renewal, min(self._visibility / 2, max(0.1, until - self._now())))
         elif error.code in _LEASE_IS_OVER:
@@ -269,13 +263,13 @@ class Leases:
         if delivery.settling:
             return
         delivery.lost = True
-        self._counters["leases_lost", self._consumer.name] += 1
+        self._counters["leases_lost", self._recipient.name] += 1
         self._log.warn(
             "{subscriber}: lost the lease on message {message_id}, so it may run twice: {why}",
             message_id=printable(delivery.id),
             why=why,
         )
-        self._consumer.lose([delivery])
+        self._recipient.lose([delivery])
 
 
 def _set_pace(renewal: LoopingCall | None, interval: float) -> None:

@@ -2,39 +2,47 @@
 
 import math
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from uuid import uuid4
 
 from twisted.internet.defer import CancelledError, Deferred
 from twisted.python.failure import Failure
 from zope.interface import implementer
 
-from twisted_stream.aws import limits, provisioning
+from twisted_stream.aws import limits
 from twisted_stream.aws.address import SnsTopic, SqsQueue
-from twisted_stream.aws.batcher import Batcher
-from twisted_stream.aws.entries import Entry
+from twisted_stream.aws.batcher import Batcher, Entry
+from twisted_stream.aws.client import AwsClient
+from twisted_stream.aws.directory import Directory
 from twisted_stream.aws.errors import AwsAccessDenied, AwsError, stopped
 from twisted_stream.aws.outbound import DEDUP_ID, GROUP_ID, write_entry
+from twisted_stream.aws.provisioning import Provisioner
 from twisted_stream.errors import NotFound, Refused, Unavailable
 from twisted_stream.interfaces import ISender, Outgoing
 from twisted_stream.plumbing.logs import FaultLog
-
-if TYPE_CHECKING:
-    from twisted_stream.aws.broker import SqsBroker
+from twisted_stream.plumbing.retrying import Retrier
 
 
 @implementer(ISender)
-class Sender:
+class AwsSender:
     """Holds messages until it has found the destination, then hands them to its batcher."""
 
-    def __init__(self, broker: "SqsBroker", destination: SqsQueue | SnsTopic) -> None:
+    def __init__(
+        self,
+        destination: SqsQueue | SnsTopic,
+        client: AwsClient,
+        directory: Directory,
+        retrier: Retrier,
+    ) -> None:
         self.destination = destination
-        self._broker = broker
-        self._log = FaultLog("twisted_stream.aws", broker.reactor, destination=destination.name)
+        self._client = client
+        self._directory = directory
+        self._retrier = retrier
+        self._log = FaultLog("twisted_stream.aws", client.reactor, destination=destination.name)
         self._operation = "PublishBatch" if destination.is_topic else "SendMessageBatch"
         self._batcher = Batcher(
-            broker.reactor,
-            broker.random,
+            client.reactor,
+            client.random,
             self._operation,
             destination.name,
             self._call,
@@ -52,7 +60,7 @@ class Sender:
         self._adopt({})
 
     def prepare(self) -> Deferred[None]:
-        return self._broker.retrier.run(self._find, self._warn)
+        return self._retrier.run(self._find, self._warn)
 
     def send(self, message: Outgoing) -> None:
         try:
@@ -83,9 +91,9 @@ class Sender:
         self._batcher.close()
 
     async def _find(self) -> None:
-        destination, directory = self.destination, self._broker.directory
+        destination, directory = self.destination, self._directory
         if destination.create:
-            await provisioning.create(self._broker, destination)
+            await Provisioner(self._client, directory).create_destination(destination)
         if isinstance(destination, SnsTopic):
             target = await directory.topic_arn(destination)
             attributes = directory.topic_attributes(destination)
@@ -139,11 +147,11 @@ class Sender:
         self._entries.pop(message, None)
         if error is not None and isinstance(error, NotFound):
             self._found = False
-            self._broker.directory.forget(self.destination)
+            self._directory.forget(self.destination)
         message.finish(error)
 
     def _call(self, entries: list[dict[str, Any]]) -> Deferred[Any]:
-        client, name = self._broker.client, self.destination.name
+        client, name = self._client, self.destination.name
         if self.destination.is_topic:
             request = {"TopicArn": self._target, "PublishBatchRequestEntries": entries}
             return client.sns(self._operation, request, resource=name, attempts=2)

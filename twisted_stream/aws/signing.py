@@ -17,6 +17,8 @@ _Template = tuple[dict[bytes, Sequence[bytes]], bytes, hmac.HMAC, bytes]
 
 @dataclass(frozen=True, repr=False)
 class Keys:
+    """One set of credentials, which has no ``repr`` that could leak them."""
+
     access_key_id: str
     secret_access_key: str
     session_token: str | None = None

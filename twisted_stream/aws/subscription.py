@@ -1,25 +1,26 @@
 """Polling a queue as fast as its handlers have room."""
 
 import json
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 from twisted.internet.defer import Deferred, succeed
 from twisted.python.failure import Failure
 from zope.interface import implementer
 
 from twisted_stream.aws.address import SqsQueue, locate
-from twisted_stream.aws.delivery import Received, decode_received
+from twisted_stream.aws.batcher import Batcher
+from twisted_stream.aws.client import AwsClient
+from twisted_stream.aws.delivery import ReceiveResponse, decode_received
+from twisted_stream.aws.directory import Directory
 from twisted_stream.aws.leases import MAX_UNCONFIRMED, QUICK, Leases
 from twisted_stream.aws.limits import DEFAULT_VISIBILITY, MAX_RECEIVE_MESSAGES
-from twisted_stream.aws.provisioning import provision
+from twisted_stream.aws.provisioning import Provisioner
 from twisted_stream.errors import AccessDenied
 from twisted_stream.interfaces import Capabilities, IRecipient, ISubscription
 from twisted_stream.plumbing.logs import FaultLog
-from twisted_stream.plumbing.retrying import RECOVERY
+from twisted_stream.plumbing.retrying import Retrier, RetryTimer
 from twisted_stream.plumbing.waiting import Latch, Timer
-
-if TYPE_CHECKING:
-    from twisted_stream.aws.broker import SqsBroker
 
 MAX_POLLS = 100
 POLL_GRACE = 10
@@ -35,31 +36,43 @@ def messages_to_ask(room: int, vacancies: int, asked: int) -> int:
 
 @implementer(ISubscription)
 class SqsSubscription:
+    """Polls while the recipient has room, and hands what comes to ``Leases``."""
+
     _request: dict[str, Any]
 
-    def __init__(self, broker: "SqsBroker", queue: SqsQueue, consumer: IRecipient) -> None:
-        self._broker = broker
+    def __init__(
+        self,
+        queue: SqsQueue,
+        recipient: IRecipient,
+        client: AwsClient,
+        directory: Directory,
+        retrier: Retrier,
+        batcher: Callable[[str, str, str], Batcher],
+    ) -> None:
+        self._client = client
+        self._directory = directory
+        self._retrier = retrier
+        self._batcher = batcher
         self._queue = queue
-        self._consumer = consumer
+        self._recipient = recipient
         self._log = FaultLog(
-            "twisted_stream.aws", broker.reactor, subscriber=consumer.name, source=queue.name
+            "twisted_stream.aws", client.reactor, subscriber=recipient.name, source=queue.name
         )
         self._leases: Leases | None = None
         self._opening: Deferred[Capabilities] | None = None
         self._polls: dict[Deferred[Any], None] = {}
         self._asked = 0
         self._allowed_polls = 1
-        self._failures = 0
         self._problem: str | None = None
         self._taking = False
         self._closed = False
         self._drained: Latch[None] = Latch()
-        self._next_poll = Timer(broker.reactor, self.refill)
-        self._flush = Timer(broker.reactor, self._flush_if_idle)
+        self._next_poll = RetryTimer(client.reactor, client.random, self.refill)
+        self._flush = Timer(client.reactor, self._flush_if_idle)
         self._unanswered: list[tuple[str, int]] = []
 
     def open(self) -> Deferred[Capabilities]:
-        self._opening = self._broker.retrier.run(self._open, self._note_failure)
+        self._opening = self._retrier.run(self._open, self._note_failure)
         return self._opening
 
     def resume(self) -> None:
@@ -70,14 +83,14 @@ class SqsSubscription:
         leases = self._leases
         if leases is None or self._closed:
             return
-        demand = self._consumer.demand()
+        demand = self._recipient.demand()
         if (leases.fifo or not (demand and demand[0])) and leases.lingering:
             self._flush.ensure(0)
         if demand is None or leases.unconfirmed >= MAX_UNCONFIRMED:
             return
         held, vacancies = demand
         while self._taking and len(self._polls) < self._allowed_polls:
-            room = self._consumer.capacity + self._ahead(leases) - held - self._asked
+            room = self._recipient.capacity + self._ahead(leases) - held - self._asked
             count = messages_to_ask(room, vacancies, self._asked)
             if not count or self._next_poll.is_set:
                 break
@@ -116,13 +129,15 @@ class SqsSubscription:
         return None
 
     async def _open(self) -> Capabilities:
-        queue, consumer = self._queue, self._consumer
+        queue, recipient = self._queue, self._recipient
         if queue.create:
-            dead_letter = consumer.dead_letter
+            dead_letter = recipient.dead_letter
             own = dead_letter if isinstance(dead_letter, SqsQueue) else None
-            await provision(self._broker, queue, own, consumer.max_attempts)
-        url = await self._broker.directory.queue_url(queue)
-        attributes = await self._broker.directory.queue_attributes(queue)
+            await Provisioner(self._client, self._directory).create_source(
+                queue, own, recipient.max_attempts
+            )
+        url = await self._directory.queue_url(queue)
+        attributes = await self._directory.queue_attributes(queue)
         # A queue's own timeout may be zero, which would show every message to every poll.
         own_visibility = int(attributes.get("VisibilityTimeout", 0))
         visibility = int(queue.visibility or own_visibility or DEFAULT_VISIBILITY)
@@ -134,7 +149,15 @@ class SqsSubscription:
             "MessageAttributeNames": ["All"],
         }
         self._leases = Leases(
-            self._broker, url, queue.name, visibility, consumer, self._log, self.refill
+            self._client.reactor,
+            self._client.counters,
+            self._batcher("DeleteMessageBatch", url, queue.name),
+            self._batcher("ChangeMessageVisibilityBatch", url, queue.name),
+            fifo=queue.fifo,
+            visibility=visibility,
+            recipient=recipient,
+            log=self._log,
+            on_room=self.refill,
         )
         self._problem = None
         redrive_target, redrive_after = _redrive(url, attributes.get("RedrivePolicy"))
@@ -152,7 +175,7 @@ class SqsSubscription:
         """How many messages to take beyond what the slots can start."""
         if self._queue.prefetch is not None:
             return self._queue.prefetch
-        since: float = self._broker.reactor.seconds() - leases.quick_at
+        since: float = self._client.reactor.seconds() - leases.quick_at
         return MAX_RECEIVE_MESSAGES if since < QUICK else 0
 
     def _poll(self, count: int) -> None:
@@ -160,11 +183,11 @@ class SqsSubscription:
         attempt = None
         if self._queue.fifo:
             # Repeating a lost call's id gets its messages back, and so unlocks their groups.
-            fresh = (f"{self._broker.random.getrandbits(128):032x}", count)
+            fresh = (f"{self._client.random.getrandbits(128):032x}", count)
             attempt = self._unanswered.pop() if self._unanswered else fresh
             request["ReceiveRequestAttemptId"], count = attempt
         request["MaxNumberOfMessages"] = count
-        poll = self._broker.client.sqs(
+        poll = self._client.sqs(
             "ReceiveMessage",
             request,
             resource=self._queue.name,
@@ -178,7 +201,7 @@ class SqsSubscription:
 
     def _polled(
         self,
-        result: Received | Failure,
+        result: ReceiveResponse | Failure,
         poll: Deferred[Any],
         count: int,
         attempt: tuple[str, int] | None,
@@ -201,11 +224,12 @@ class SqsSubscription:
         if self._leases is not None:
             self._leases.hold_releases(not self._taking and len(self._polls) > 1)
 
-    def _received(self, received: Received, count: int) -> None:
+    def _received(self, received: ReceiveResponse, count: int) -> None:
         assert self._leases is not None
         if self._problem is not None:
             self._log.info('{subscriber}: polling "{source}" works again')
-        self._failures, self._problem = 0, None
+        self._problem = None
+        self._next_poll.succeeded()
         entries = received.Messages
         if not entries:
             self._allowed_polls = 1
@@ -222,10 +246,8 @@ class SqsSubscription:
 
     def _poll_failed(self, failure: Failure) -> None:
         self._allowed_polls = 1
-        if not self._next_poll.is_set:
-            self._failures += 1
-            if self._taking:
-                self._next_poll.ensure(RECOVERY(self._failures, self._broker.random.random()))
+        if self._taking:
+            self._next_poll.failed()
         self._note_failure(failure.value)
 
     def _note_failure(self, error: BaseException | None) -> None:
@@ -235,7 +257,7 @@ class SqsSubscription:
     def _flush_if_idle(self) -> None:
         """With nothing left to join them, or a FIFO group locked behind them, why linger?"""
         assert self._leases is not None
-        demand = self._consumer.demand()
+        demand = self._recipient.demand()
         if demand is None or not demand[0] or demand[1]:
             self._leases.flush()
 

@@ -23,7 +23,7 @@ IDLE_TIMEOUT = 30
 """Short, since a NAT gateway or a load balancer forgets an idle connection without a word."""
 
 
-class Exchange(Protocol):
+class ResponseReader(Protocol):
     """Collects one request's response."""
 
     _response: Any = None
@@ -128,18 +128,22 @@ class Transport:
             if uri.scheme == b"https":
                 trust = read_trust_root(ca_file, "ca_file or AWS_CA_BUNDLE") if ca_file else None
                 endpoint = wrapClientTLS(optionsForClientTLS(host, trust), endpoint, reactor)
-            self._endpoints[url] = (_Recording(endpoint, self._connections), uri.originForm)
+            self._endpoints[url] = (_RecordingEndpoint(endpoint, self._connections), uri.originForm)
         self._pool = HTTPConnectionPool(reactor)
         self._pool.maxPersistentPerHost = MAX_IDLE_CONNECTIONS
         self._pool.cachedConnectionTimeout = IDLE_TIMEOUT
         self._pool.retryAutomatically = False
 
     def post(
-        self, url: bytes, headers: Mapping[bytes, Sequence[bytes]], body: bytes, exchange: Exchange
+        self,
+        url: bytes,
+        headers: Mapping[bytes, Sequence[bytes]],
+        body: bytes,
+        reader: ResponseReader,
     ) -> None:
         endpoint, path = self._endpoints[url]
         request = _Post(path, headers, body)
-        exchange.follow(self._pool.getConnection(url, endpoint).addCallback(_send, request))
+        reader.follow(self._pool.getConnection(url, endpoint).addCallback(_send, request))
 
     def close(self) -> Deferred[Any]:
         """Fires once every socket is closed, whatever the other end does."""
@@ -162,7 +166,7 @@ def _send(connection: Any, request: Any) -> Any:
 
 
 @implementer(IStreamClientEndpoint)
-class _Recording:
+class _RecordingEndpoint:
     """Notes each connection: the pool knows only the idle ones, and closes those politely."""
 
     def __init__(self, endpoint: IStreamClientEndpoint, connections: WeakSet[Any]) -> None:

@@ -8,7 +8,10 @@ from xml.etree import ElementTree
 
 import msgspec
 
-from twisted_stream.aws.errors import short_code
+from twisted_stream.aws.errors import AwsError, AwsUnavailable, classify, short_code
+from twisted_stream.aws.limits import MAX_BATCH_ENTRIES
+
+ENTRY_IDS = [str(number) for number in range(MAX_BATCH_ENTRIES)]
 
 RequestHeaders = tuple[tuple[bytes, bytes], ...]
 
@@ -113,3 +116,25 @@ def read_error(response: Any, body: bytes) -> tuple[str, str]:
         code = legacy
     # After its first line, a complaint about a signature quotes the request, token and all.
     return code or f"HTTP{response.code}", message.strip().partition("\n")[0]
+
+
+def read_batch_results(
+    operation: str, resource: str, response: Mapping[str, Any], count: int
+) -> list[AwsError | None]:
+    """What became of each entry of a batch call, in the order of ``ENTRY_IDS``."""
+    results: dict[str, AwsError | None]
+    try:
+        results = {entry["Id"]: None for entry in response.get("Successful") or ()}
+        for entry in response.get("Failed") or ():
+            status = 500 if entry["SenderFault"] in (False, "false") else 400
+            code, detail = str(entry["Code"]), str(entry.get("Message") or "")
+            results[entry["Id"]] = classify(operation, resource, code, detail, status)
+    except (KeyError, TypeError):
+        results = {}
+    detail = "the response does not say what became of this entry"
+    return [
+        results[name]
+        if name in results
+        else AwsUnavailable(operation, resource, "MalformedResponse", detail)
+        for name in ENTRY_IDS[:count]
+    ]

@@ -1,16 +1,18 @@
 """The real brokers, wired through memory to a server in the same process."""
 
+from collections.abc import Callable
+from functools import partial
 from random import Random
 from typing import Any
 
 from twisted.internet.defer import Deferred
 from twisted.internet.interfaces import IProtocol, IProtocolFactory, IStreamClientEndpoint
+from twisted.python.components import proxyForInterface
 from zope.interface import implementer
 
 from twisted_stream.amqp.broker import AmqpBroker
 from twisted_stream.aws.address import SqsQueue
 from twisted_stream.aws.broker import SqsBroker
-from twisted_stream.aws.subscription import SqsSubscription
 from twisted_stream.embedded.amqp import AmqpServer
 from twisted_stream.embedded.aws import Account
 from twisted_stream.embedded.memory import MemoryEndpoint
@@ -80,20 +82,26 @@ class EmbeddedSqsBroker(SqsBroker):
 
     def subscribe(self, source: Address, consumer: IRecipient) -> ISubscription:
         assert isinstance(source, SqsQueue)
-        return _PromptSubscription(self, source, consumer)
+        end_polls = partial(self.account.end_polls, source.location.short_name)
+        return _QuickToDrain(super().subscribe(source, consumer), self.client.reactor, end_polls)
 
 
-class _PromptSubscription(SqsSubscription):
-    """Has the account answer its open polls at a stop, which AWS takes up to 20 s to do."""
+class _QuickToDrain(proxyForInterface(ISubscription)):  # type: ignore[misc]
+    """Has the account answer a subscription's open polls at a stop, which AWS takes 20 s to do."""
 
-    _broker: EmbeddedSqsBroker
+    def __init__(
+        self, original: ISubscription, reactor: Any, end_polls: Callable[[], None]
+    ) -> None:
+        self.original = original
+        self._reactor = reactor
+        self._end_polls = end_polls
 
     def drain(self) -> Deferred[None]:
         def end_polls() -> None:
-            self._broker.account.end_polls(self._queue.location.short_name)
+            self._end_polls()
             # A poll may still be on its way to the account.
             again.ensure(0.001)
 
-        again = Timer(self._broker.reactor, end_polls)
+        again = Timer(self._reactor, end_polls)
         again.ensure(0)
-        return super().drain().addCallback(lambda _: again.cancel())
+        return self.original.drain().addCallback(lambda _: again.cancel())

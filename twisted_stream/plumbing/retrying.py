@@ -9,7 +9,7 @@ from twisted.internet.defer import Deferred, fail
 
 from twisted_stream.backoff import Backoff
 from twisted_stream.errors import ServiceStopped, Unavailable
-from twisted_stream.plumbing.waiting import Latch, within
+from twisted_stream.plumbing.waiting import Latch, Timer, within
 
 T = TypeVar("T")
 
@@ -83,3 +83,29 @@ class Retrier:
         self._stopped = True
         for work in list(self._work):
             work.cancel()
+
+
+class RetryTimer(Timer):
+    """Runs ``action`` again after each failure, for work that is driven by events, not a loop."""
+
+    def __init__(
+        self,
+        reactor: Any,
+        random: Random,
+        action: Callable[[], object],
+        backoff: Backoff = RECOVERY,
+    ) -> None:
+        super().__init__(reactor, action)
+        self.failures = 0
+        """How many there have been in a row."""
+        self._random = random
+        self._backoff = backoff
+
+    def failed(self) -> None:
+        """Run after a longer delay than the last. Failures during one wait count once."""
+        if not self.is_set:
+            self.failures += 1
+            self.ensure(self._backoff(self.failures, self._random.random()))
+
+    def succeeded(self) -> None:
+        self.failures = 0

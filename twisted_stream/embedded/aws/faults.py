@@ -7,6 +7,8 @@ from twisted_stream.embedded.aws.errors import Refusal
 
 @dataclass
 class Fault:
+    """A refusal that a test has ordered for the next few calls."""
+
     operation: str
     name: str | None
     code: str
@@ -20,6 +22,8 @@ def _action(operation: str) -> str:
 
 
 class Faults:
+    """The refusals and denials in force, which each call is checked against."""
+
     def __init__(self) -> None:
         self.for_calls: list[Fault] = []
         self.for_entries: list[Fault] = []

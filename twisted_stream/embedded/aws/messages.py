@@ -113,6 +113,8 @@ def sequence_number(position: int) -> str:
 
 @dataclass(eq=False, slots=True)
 class Message:
+    """A message as a queue or a topic's history keeps it."""
+
     id: str
     body: str
     attributes: Mapping[str, Attribute]

@@ -15,6 +15,8 @@ Attempt = Callable[[], Json]
 
 
 class Polls:
+    """Keeps long polls open until a message shows or their wait is over."""
+
     def __init__(self, clock: IReactorTime) -> None:
         self._clock = clock
         self._open: dict[Queue, OrderedDict[Deferred[Json], tuple[Attempt, IDelayedCall]]] = {}

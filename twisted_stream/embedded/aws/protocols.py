@@ -21,6 +21,8 @@ class Reply(NamedTuple):
 
 
 class JsonProtocol:
+    """Reads one SQS request and writes its reply, in JSON."""
+
     service = "sqs"
 
     def __init__(self, target: str) -> None:
@@ -45,6 +47,8 @@ class JsonProtocol:
 
 
 class QueryProtocol:
+    """Reads one form-encoded request and writes its reply in XML, as SNS does."""
+
     service = "sns"
 
     def __init__(self, request_id: str) -> None:

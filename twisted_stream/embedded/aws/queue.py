@@ -29,6 +29,8 @@ class Accepted(NamedTuple):
 
 
 class Queue:
+    """One queue's messages, with their visibility, deduplication and redrive."""
+
     def __init__(
         self,
         arn: str,

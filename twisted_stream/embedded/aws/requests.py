@@ -6,10 +6,12 @@ from twisted_stream.embedded.aws.messages import Attribute
 
 
 class Shape(msgspec.Struct, rename="pascal", kw_only=True):
-    pass
+    """Parameters under AWS's PascalCase names."""
 
 
 class Call(Shape, kw_only=True):
+    """The parameters of one operation."""
+
     @property
     def target(self) -> str:
         """The name of the queue or topic that the call is about, if there is one."""

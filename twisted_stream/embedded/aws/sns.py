@@ -23,6 +23,8 @@ _log = Logger()
 
 
 class Sns:
+    """The operations that publish, and the fan-out to subscribed queues."""
+
     def __init__(
         self, clock: IReactorTime, record: bool, topics: Topics, queues: Queues, faults: Faults
     ) -> None:

@@ -17,6 +17,8 @@ from twisted_stream.embedded.aws.queues import Queues
 
 
 class Sqs:
+    """The operations that send, receive and settle messages."""
+
     def __init__(self, clock: IReactorTime, queues: Queues, polls: Polls, faults: Faults) -> None:
         self._clock = clock
         self._queues = queues

@@ -20,6 +20,8 @@ _PAGE = 100
 
 
 class Subscription:
+    """One endpoint of a topic, with its filter."""
+
     def __init__(self, topic_arn: str, endpoint: str) -> None:
         self.arn = f"{topic_arn}:{new_id()}"
         self.topic_arn = topic_arn
@@ -46,6 +48,8 @@ class Subscription:
 
 
 class Topic:
+    """One topic's attributes, subscriptions and deduplication window."""
+
     def __init__(self, arn: str, clock: IReactorTime, implicit: bool) -> None:
         self.arn = arn
         self.name = arn.rpartition(":")[2]

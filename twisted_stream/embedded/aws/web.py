@@ -35,6 +35,8 @@ class QuietSite(Site):
 
 
 class _Endpoint(Resource):
+    """Turns each HTTP request into an operation, in the protocol that it came in."""
+
     isLeaf = True
 
     def __init__(self, operations: Operations, clock: IReactorTime) -> None:
