@@ -23,6 +23,7 @@ setup(
         "python-qpid-proton==0.40.*",
         "twisted[tls]>=25.5",
         "typing_extensions>=4.12",
+        "idna>=3.7",
         "zope.interface>=7",
     ],
     extras_require={

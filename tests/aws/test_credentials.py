@@ -19,7 +19,7 @@ from tests.aws.scripted import KEYS, Front, refuse, say_nothing, stall_mid_body
 from tests.support.certs import Authority
 from tests.support.waiting import eventually
 from twisted_stream import AccessDenied, ConfigError, Unavailable
-from twisted_stream.aws import SqsBroker
+from twisted_stream.aws import SqsBroker, transport
 from twisted_stream.embedded.aws import Account
 from twisted_stream.embedded.memory import MemoryEndpoint
 
@@ -137,6 +137,43 @@ class SettingsTests(ChainCase):
         root = Path(__file__).parents[2]
         output = subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True)
         self.assertEqual(output.split(), ["None", "set()", "1"])
+
+
+class EndpointTests(ChainCase):
+    """`ready` makes no connection, so none of these hosts is looked up."""
+
+    async def refusal(self, **options):
+        broker = self.start(region="eu-west-1", endpoint=None, **options)
+        return str(await self.assertFailure(broker.ready(), ConfigError))
+
+    async def test_host_that_can_never_be_reached_is_fatal(self):
+        for host in ("local_stack", "a..test", "-a.test", "*.test", "a" * 64, "999.0.0.1"):
+            for scheme in ("http", "https"):
+                error = await self.refusal(endpoint_url=f"{scheme}://{host}:4566", **KEYS)
+                self.assertIn(f"the host {host!r} (endpoint_url", error)
+
+    async def test_it_is_fatal_with_keys_from_the_environment(self):
+        self.assertIn("local_stack", await self.refusal(endpoint_url="https://local_stack:4566"))
+
+    async def test_it_is_fatal_when_the_environment_names_it(self):
+        for host in ("local_stack", "999.0.0.1"):
+            self.environ(AWS_ENDPOINT_URL_SQS=f"https://{host}:4566")
+            self.assertIn("AWS profile", await self.refusal())
+
+    async def test_unusual_hosts_that_can_work_are_taken(self):
+        for host in ("[::1]:4566", "[::1]", "127.1", "localhost.", "LocalHost:"):
+            broker = self.start(region="r", endpoint=None, endpoint_url=f"https://{host}", **KEYS)
+            await broker.ready()
+            self.assertIsNone(broker.problem())
+
+    async def test_host_that_is_only_a_header_is_not_judged(self):
+        self.start(region="eu-west-1", endpoint_url="http://local_stack", **KEYS)
+        self.assertIn("local_stack", (await self.call())["QueueUrl"])
+
+    async def test_unforeseen_failure_to_set_up_tls_ends_the_start(self):
+        self.patch(transport, "optionsForClientTLS", lambda *_: 1 / 0)
+        broker = self.start(region="eu-west-1", endpoint_url="https://localhost")
+        await self.assertFailure(broker.ready(), ZeroDivisionError)
 
 
 class RenewalTests(ChainCase):

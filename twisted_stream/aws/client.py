@@ -16,7 +16,7 @@ from twisted_stream.aws.errors import AwsUnavailable
 from twisted_stream.aws.signing import Keys, Signer
 from twisted_stream.aws.transport import ResponseReader, Transport
 from twisted_stream.backoff import Backoff
-from twisted_stream.errors import ConfigError, Unavailable
+from twisted_stream.errors import Unavailable
 from twisted_stream.plumbing.retrying import RetryTimer
 
 RETRY = Backoff(0.1, 2, jitter=0.75)
@@ -97,7 +97,7 @@ class AwsClient:
             self.keyring.load(loaded)
         return result
 
-    def set_up_routes(self) -> ConfigError | None:
+    def set_up_routes(self) -> Exception | None:
         """Set up the pool and the signers, once the keyring has the settings."""
         settings = self.keyring.settings
         if self._transport is None and settings is not None:
@@ -106,7 +106,8 @@ class AwsClient:
                 self._transport = Transport(
                     self.reactor, urls.values(), settings.ca_file, self._via
                 )
-            except ConfigError as error:
+            except Exception as error:
+                # Raised, it would be lost in the keyring's callback, and the start would hang.
                 return error
             for service, url in urls.items():
                 signer = Signer(service, settings.region, url)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
+from urllib.parse import urlsplit
 from weakref import WeakSet
 
 from twisted.internet.defer import Deferred, DeferredList, succeed
@@ -11,11 +12,12 @@ from twisted.internet.protocol import Protocol, connectionDone
 from twisted.internet.ssl import optionsForClientTLS
 from twisted.internet.task import deferLater
 from twisted.python.failure import Failure
-from twisted.web.client import URI, HTTPConnectionPool, Request, ResponseDone  # type: ignore[attr-defined]
+from twisted.web.client import HTTPConnectionPool, Request, ResponseDone  # type: ignore[attr-defined]
 from twisted.web.http import PotentialDataLoss
 from twisted.web.http_headers import Headers
 from zope.interface import implementer
 
+from twisted_stream.plumbing.hosts import check_host
 from twisted_stream.plumbing.tls import read_trust_root
 
 MAX_IDLE_CONNECTIONS = 1024
@@ -121,14 +123,18 @@ class Transport:
         self._reactor = reactor
         self._connections: WeakSet[Any] = WeakSet()
         self._endpoints: dict[bytes, tuple[IStreamClientEndpoint, bytes]] = {}
-        for url in {url.encode() for url in urls}:
-            uri = URI.fromBytes(url)
-            host = uri.host.decode()
-            endpoint = via or HostnameEndpoint(reactor, host, uri.port)
-            if uri.scheme == b"https":
+        for url in set(urls):
+            parts = urlsplit(url)
+            host, secure = parts.hostname or "", parts.scheme == "https"
+            if secure or via is None:
+                check_host(host, "endpoint_url, AWS_ENDPOINT_URL or the AWS profile")
+            port = parts.port or (443 if secure else 80)
+            endpoint = via or HostnameEndpoint(reactor, host, port)
+            if secure:
                 trust = read_trust_root(ca_file, "ca_file or AWS_CA_BUNDLE") if ca_file else None
                 endpoint = wrapClientTLS(optionsForClientTLS(host, trust), endpoint, reactor)
-            self._endpoints[url] = (_RecordingEndpoint(endpoint, self._connections), uri.originForm)
+            path = (parts.path or "/").encode()
+            self._endpoints[url.encode()] = (_RecordingEndpoint(endpoint, self._connections), path)
         self._pool = HTTPConnectionPool(reactor)
         self._pool.maxPersistentPerHost = MAX_IDLE_CONNECTIONS
         self._pool.cachedConnectionTimeout = IDLE_TIMEOUT
