@@ -14,8 +14,9 @@ class ConnectionTests(BrokerTestCase):
     def test_every_mechanism_and_none_is_let_in(self):
         for mechanism in ("PLAIN", "ANONYMOUS", "EXTERNAL", None):
             connection = self.connect(mechanism=mechanism).connection
-            self.assertEqual(connection.remote_properties, {"product": "twisted-stream embedded"})
-            self.assertEqual(list(connection.remote_offered_capabilities), ["SHARED-SUBS"])
+            self.assertEqual(connection.remote_properties, {"product": "apache-activemq-artemis"})
+            offered = list(connection.remote_offered_capabilities)
+            self.assertEqual(offered, ["SHARED-SUBS", "DELAYED_DELIVERY"])
 
     def test_handshake_may_arrive_byte_by_byte(self):
         client = self.join(Client(self.clock, mechanism="PLAIN"))

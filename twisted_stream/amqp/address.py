@@ -12,6 +12,8 @@ DEFAULT_CREDIT = 256
 
 
 class Settle(Enum):
+    """When a delivery is settled."""
+
     AT_LEAST_ONCE = "at-least-once"
     """A delivery is settled by its handler's outcome."""
     AT_MOST_ONCE = "at-most-once"

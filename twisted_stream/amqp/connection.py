@@ -1,4 +1,4 @@
-"""One AMQP connection: Proton's engine, driven by the reactor."""
+"""One AMQP connection, from its handshake to its end."""
 
 from itertools import count
 from typing import Any
@@ -21,7 +21,6 @@ MAX_FRAME = 256 * 1024
 LINGER = 0.005
 ANSWER_TIMEOUT = 30
 CLOSE_TIMEOUT = 2
-_SILENT_REFUSAL = 2.5
 _TLS_ADVICE = {
     "certificate verify failed": "; for a private CA, set ca_file",
     "wrong version number": "; is that the port for amqp:// rather than amqps://?",
@@ -30,10 +29,19 @@ _DISTRUST = ("certificate", "verif", "unknown ca", "access denied")
 
 
 class Connection(Protocol):
+    """Proton's engine, driven by the reactor."""
+
     transport: Any
 
     def __init__(
-        self, reactor: Any, server: Server, mechanism: str, container_id: str, heartbeat: float
+        self,
+        reactor: Any,
+        server: Server,
+        mechanism: str,
+        container_id: str,
+        heartbeat: float,
+        virtual_host_prefix: str,
+        silent_refusal: float,
     ) -> None:
         self.reactor = reactor
         self.server = server
@@ -43,6 +51,7 @@ class Connection(Protocol):
         """Why the connection is over, once it is."""
         self._mechanism = mechanism
         self._heartbeat = heartbeat
+        self._silent_refusal = silent_refusal
         self._serials = count(1)
         self._reading = False
         self._connected_at = 0.0
@@ -51,18 +60,19 @@ class Connection(Protocol):
         self._ticker = Timer(reactor, self._tick)
         self._hang_up = Timer(reactor, lambda: self.abort(Unavailable("the connection is closed")))
 
-        self.peer = connection = proton.Connection()
+        self.peer = connection = native.owned(proton.Connection())
         connection.container = container_id
-        connection.hostname = f"vhost:{server.virtual_host}" if server.virtual_host else server.host
+        virtual_host = server.virtual_host
+        connection.hostname = virtual_host_prefix + virtual_host if virtual_host else server.host
         if mechanism == "PLAIN":
             connection.user, connection.password = server.username, server.password
-        self._collector = proton.Collector()
+        self._collector = native.owned(proton.Collector())
         connection.collect(self._collector)
-        self._wire = wire = proton.Transport()
+        self._wire = wire = native.owned(proton.Transport())
         wire.max_frame_size = MAX_FRAME
         # Proton asks for a frame every half of this, and gives up after the whole.
         wire.idle_timeout = 2 * heartbeat
-        self._sasl = wire.sasl()
+        self._sasl = native.owned(wire.sasl())
         self._sasl.allowed_mechs(mechanism)
         # TLS is Twisted's, so Proton cannot know that PLAIN is protected.
         self._sasl.allow_insecure_mechs = True
@@ -122,8 +132,8 @@ class Connection(Protocol):
         if self.error is not None:
             raise Unavailable(str(self.error))
         session = session or self.sessions.session_for("receive" if receiver else "send")
-        name = name or self._link_name(terminus)
-        endpoint = (session.endpoint.receiver if receiver else session.endpoint.sender)(name)
+        create = session.endpoint.receiver if receiver else session.endpoint.sender
+        endpoint = native.owned(create(name or self._link_name(terminus)))
         terminus.write(endpoint.source if receiver else endpoint.target)
         endpoint.snd_settle_mode = proton.Link.SND_UNSETTLED
         link = self.sessions.links[native.pointer(endpoint)] = Link(session, endpoint, terminus)
@@ -157,9 +167,9 @@ class Connection(Protocol):
     def _link_name(self, terminus: Terminus) -> str:
         if terminus.subscription is None:
             return f"{self.peer.container}-{next(self._serials)}"
-        # By the JMS mapping: the subscription's name, then a suffix that keeps links apart.
+        # A suffix keeps the links of one subscription apart.
         taken = {link.name for link in self.sessions.links.values()}
-        names = (f"{terminus.subscription}|global{n if n > 1 else ''}" for n in count(1))
+        names = (f"{terminus.subscription}{n if n > 1 else ''}" for n in count(1))
         return next(name for name in names if name not in taken)
 
     def _dispatch(self) -> None:
@@ -231,8 +241,7 @@ class Connection(Protocol):
             about_trust = any(sign in f"{reason.type} {detail}".lower() for sign in _DISTRUST)
             return (AccessDenied if about_trust else Unavailable)(f"TLS failed: {detail}{advice}")
         waited = self.reactor.seconds() - self._connected_at
-        if self._sasl.outcome == proton.SASL.OK and waited >= _SILENT_REFUSAL:
-            # RabbitMQ refuses a virtual host by waiting three seconds and hanging up.
+        if self._sasl.outcome == proton.SASL.OK and waited >= self._silent_refusal:
             host = self.server.virtual_host or "/"
             return AccessDenied(f'the virtual host "{host}" is missing, or closed to this user')
         return Unavailable("the peer hung up before the AMQP handshake was over")

@@ -11,6 +11,7 @@ from uuid import UUID
 import proton
 
 from twisted_stream.amqp import sections
+from twisted_stream.amqp.dialects import SHED_ANNOTATIONS, SHED_PROPERTIES
 from twisted_stream.amqp.native import Envelope
 from twisted_stream.errors import Refused
 from twisted_stream.headers import (
@@ -24,16 +25,11 @@ from twisted_stream.headers import (
 from twisted_stream.interfaces import Outgoing
 from twisted_stream.message import Headers, Message
 
+Annotations = dict[proton.symbol, Any]
+
 _IDENTITY = (MESSAGE_ID, CORRELATION_ID, CONTENT_TYPE, REPLY_TO, PARTITION_KEY)
 _TEXT_FIELDS = ((CONTENT_TYPE, "content_type"), (REPLY_TO, "reply_to"), (PARTITION_KEY, "group_id"))
 _HEADER_TYPES = (str, bytes, int, float, UUID, type(None))
-_DELIVERY_TIME = proton.symbol("x-opt-delivery-time")
-_STAMPS = (
-    *("x-delivery-count", "x-acquired-count", "x-exchange", "x-routing-key", "x-cc"),
-    *("x-opt-delivery-", "x-opt-deaths", "x-first-death-", "x-last-death-", "x-opt-rabbitmq-"),
-    *("x-opt-ORIG", "x-opt-ingress-time"),
-)
-"""How the annotations that schedule a message, or that brokers add to it, begin."""
 _ID_DIGITS = 12
 _MAX_TEMPLATES = 64
 
@@ -111,7 +107,7 @@ class Encoder:
         self._envelope = Envelope()
         self._templates: dict[str | None, tuple[bytes, bytes, bytes]] = {}
 
-    def encode(self, message: Outgoing) -> bytes:
+    def encode(self, message: Outgoing, delay: Annotations | None = None) -> bytes:
         """Raises ``Refused`` for what AMQP cannot carry."""
         origin = message.origin
         if not (isinstance(origin, AmqpMessage) and origin.body_at >= 0):
@@ -123,14 +119,8 @@ class Encoder:
         else:
             body = sections.data_section(message.body)
         try:
-            if (
-                origin
-                or message.headers
-                or message.optional_headers
-                or message.key
-                or message.delay
-            ):
-                return self._envelope_for(message, origin) + body
+            if origin or message.headers or message.optional_headers or message.key or delay:
+                return self._envelope_for(message, origin, delay or {}) + body
             before_id, before_time, rest = self._template(message.content_type)
         except (ValueError, TypeError, OverflowError, KeyError, proton.ProtonException) as error:
             raise Refused(f"a header cannot be sent over AMQP: {error}") from None
@@ -160,18 +150,17 @@ class Encoder:
         envelope.message.durable = True
         return envelope
 
-    def _envelope_for(self, message: Outgoing, origin: AmqpMessage | None) -> bytes:
+    def _envelope_for(
+        self, message: Outgoing, origin: AmqpMessage | None, annotations: Annotations
+    ) -> bytes:
         envelope = self._begin(origin)
         fields = envelope.message
         headers = {**(message.optional_headers or {}), **(message.headers or {})}
-        annotations = {}
         if origin is None:
             fields.creation_time = self._now()
             headers = {name: _header_value(name, value) for name, value in headers.items()}
         else:
-            annotations = _shed_routing(envelope, headers)
-        if message.delay:
-            annotations[_DELIVERY_TIME] = int((self._now() + message.delay) * 1000)
+            annotations = _shed_routing(envelope, headers) | annotations
         if origin or annotations:
             envelope.set_annotations(annotations)
 
@@ -197,21 +186,21 @@ class Encoder:
         return envelope.encode()
 
 
-def _shed_routing(envelope: Envelope, headers: dict[str, Any]) -> dict[Any, Any]:
+def _shed_routing(envelope: Envelope, headers: dict[str, Any]) -> Annotations:
     """Clear what belonged to the original's journey. Returns the annotations to keep."""
     fields = envelope.message
     fields.delivery_count = 0
     fields.first_acquirer = False
     fields.address = None
-    # RabbitMQ checks this against the user who publishes the copy.
+    # A broker may check this against the user who publishes the copy.
     envelope.clear_user_id()
-    # Artemis would take the copy for a duplicate, and discard it.
-    headers.pop("_AMQ_DUPL_ID", None)
+    for name in SHED_PROPERTIES:
+        headers.pop(name, None)
     if RETRY_COUNT not in headers:
         # A dead letter has to wait for a person.
         fields.ttl = fields.expiry_time = 0
     annotations = _tolerantly(envelope.annotations)
-    return {key: value for key, value in annotations.items() if not str(key).startswith(_STAMPS)}
+    return {k: v for k, v in annotations.items() if not str(k).startswith(SHED_ANNOTATIONS)}
 
 
 def _header_value(name: str, value: Any) -> Any:

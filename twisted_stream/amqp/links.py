@@ -23,7 +23,7 @@ class Terminus:
     capabilities: tuple[str, ...] = ()
     selector: str | None = None
     subscription: str | None = None
-    """Names a durable subscription."""
+    """The link name of a durable subscription."""
     awaited: bool = False
     """We may have yet to declare it, so its absence is worth waiting out."""
 
@@ -122,6 +122,8 @@ class Link:
 
 
 class Session:
+    """The links that share a channel. It ends with the last of them."""
+
     def __init__(self, pool: "Sessions", endpoint: proton.Session) -> None:
         self.pool = pool
         self.endpoint = endpoint
@@ -172,7 +174,7 @@ class Sessions:
             return min(usable, key=lambda session: len(session.links))
         if len(sessions) > self.limit + 1:
             raise Unavailable("the broker has yet to end the sessions that were closed")
-        sessions.append(Session(self, self._connection.session()))
+        sessions.append(Session(self, native.owned(self._connection.session())))
         return sessions[-1]
 
     def review(self) -> None:

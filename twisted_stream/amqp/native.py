@@ -5,15 +5,17 @@ that is not public API. No other file imports it, and setup.py pins Proton's min
 A delivery's pointer must not be used once it is settled or its link is freed.
 """
 
-import atexit
+import sys
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from functools import cache
+from typing import Any, ClassVar, TypeVar
 
 import cproton
 import proton
 from cproton_ffi import ffi, lib
 
 Pointer = Any
+T = TypeVar("T")
 
 ACCEPTED: int = lib.PN_ACCEPTED
 REJECTED: int = lib.PN_REJECTED
@@ -40,11 +42,20 @@ _WIDER_EVENTS = {
 _CHUNK = 256 * 1024
 
 
-@atexit.register
-def _leave_memory_to_the_exit() -> None:
-    # Freed during the interpreter's teardown, each object would print an error from cffi.
-    for owner in (proton._wrapper.Wrapper, proton.Collector):
-        del owner.__del__
+def owned(wrapper: T) -> T:
+    """Mark an endpoint, or the like, that we keep: if it lives until the exit, it is not freed."""
+    wrapper.__class__ = _left_to_the_exit(type(wrapper))  # type: ignore[arg-type]
+    return wrapper
+
+
+@cache
+def _left_to_the_exit(kind: Any) -> type:
+    # Freeing calls back into Python, and late in the teardown cffi prints an error each time.
+    def free(wrapper: Any, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            kind.__del__(wrapper)
+
+    return type(kind.__name__, (kind,), {"__del__": free})
 
 
 def pointer(wrapper: Any) -> Pointer:

@@ -1,7 +1,6 @@
-"""The one temporary queue on which a service receives the replies to all its requests."""
+"""Receiving the replies to requests."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from twisted.internet.defer import Deferred
 from twisted.python.failure import Failure
@@ -9,19 +8,19 @@ from twisted.python.failure import Failure
 from twisted_stream.amqp import native
 from twisted_stream.amqp.address import DEFAULT_CREDIT
 from twisted_stream.amqp.connection import Connection
-from twisted_stream.amqp.dialects import Dialect
+from twisted_stream.amqp.connector import Connector
+from twisted_stream.amqp.dialects.generic import Dialect
 from twisted_stream.amqp.encoding import AmqpMessage
-from twisted_stream.amqp.links import Link, Terminus
+from twisted_stream.amqp.links import Link
 from twisted_stream.message import Message
 from twisted_stream.plumbing.waiting import Latch
 
-if TYPE_CHECKING:
-    from twisted_stream.amqp.broker import AmqpBroker
-
 
 class ReplyQueue:
-    def __init__(self, broker: "AmqpBroker", on_reply: Callable[[Message], None]) -> None:
-        self._broker = broker
+    """The one temporary queue that all of a service's requests share."""
+
+    def __init__(self, connector: Connector, on_reply: Callable[[Message], None]) -> None:
+        self._connector = connector
         self._on_reply = on_reply
         self._address: Latch[str] | None = None
 
@@ -30,13 +29,13 @@ class ReplyQueue:
         latch = self._address
         if latch is None:
             latch = self._address = Latch()
-            attaching = self._broker.retrier.run(self._broker.on_connection(self._attach))
+            attaching = self._connector.run(self._attach)
             attaching.addCallbacks(latch.set, self._refused, errbackArgs=(latch,))
         return latch.wait()
 
     async def _attach(self, dialect: Dialect) -> str:
         connection = dialect.connection
-        link = connection.new_link(Terminus(None, ("temporary-queue",)), receiver=True)
+        link = connection.new_link(dialect.reply_source, receiver=True)
         await connection.attach(link)
         link.on_news = lambda: self._receive(connection, link)
         link.on_lost = self._forget

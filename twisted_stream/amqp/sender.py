@@ -1,8 +1,8 @@
 """Pipelined, confirmed publishing, on a link for each destination."""
 
 from collections import OrderedDict
+from contextlib import suppress
 from itertools import count
-from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from twisted.internet.defer import CancelledError, Deferred, succeed
@@ -12,16 +12,15 @@ from zope.interface import implementer
 from twisted_stream.amqp import native
 from twisted_stream.amqp.address import AmqpAddress
 from twisted_stream.amqp.connection import Connection
-from twisted_stream.amqp.dialects import Dialect
+from twisted_stream.amqp.connector import Connector
+from twisted_stream.amqp.dialects.generic import Dialect
+from twisted_stream.amqp.encoding import Annotations, Encoder
 from twisted_stream.amqp.errors import from_condition
 from twisted_stream.amqp.links import Link
 from twisted_stream.errors import BrokerError, NotFound, Refused, Unavailable
 from twisted_stream.interfaces import ISender, Outgoing
 from twisted_stream.plumbing.logs import printable
 from twisted_stream.plumbing.waiting import Latch
-
-if TYPE_CHECKING:
-    from twisted_stream.amqp.broker import AmqpBroker
 
 WINDOW = 1024
 WINDOW_BYTES = 16 * 1024 * 1024
@@ -30,11 +29,16 @@ MAX_LINKS = 256
 
 @implementer(ISender)
 class AmqpSender:
+    """Sends to one destination, and sends again what a lost link left unconfirmed."""
+
     _connection: Connection
 
-    def __init__(self, broker: "AmqpBroker", pool: "Senders", address: AmqpAddress) -> None:
+    def __init__(
+        self, address: AmqpAddress, connector: Connector, encoder: Encoder, pool: "SenderPool"
+    ) -> None:
         self.address = address
-        self._broker = broker
+        self._connector = connector
+        self._encoder = encoder
         self._pool = pool
         self._link: Link | None = None
         self._attaching: Deferred[None] | None = None
@@ -60,9 +64,7 @@ class AmqpSender:
     def send(self, message: Outgoing) -> None:
         if message.dedup_id is not None:
             raise Refused("dedup_id is for SQS and SNS FIFO; AMQP does not deduplicate")
-        if message.delay and not self._broker.delays:
-            raise Refused("delay cannot be honoured: RabbitMQ does not schedule messages")
-        encoded = self._broker.encoder.encode(message)
+        encoded = self._encoder.encode(message, self._delay(message) if message.delay else None)
         if self._credit > 0 and not self._waiting and self._has_window():
             self._transfer(message, encoded)
         else:
@@ -80,6 +82,11 @@ class AmqpSender:
             self._link.close()
             self._forget_link()
 
+    def _delay(self, message: Outgoing) -> Annotations:
+        if self._connector.dialect is None:
+            raise Unavailable("delay cannot be honoured before the broker is first reached")
+        return self._connector.dialect.delay(message.delay)
+
     def _has_window(self) -> bool:
         return len(self._unconfirmed) < WINDOW and self._unconfirmed_bytes < WINDOW_BYTES
 
@@ -87,7 +94,10 @@ class AmqpSender:
         assert self._link is not None
         if message.optional_headers and len(encoded) > self._max_size > 0:
             message.optional_headers = None
-            encoded = self._broker.encoder.encode(message)
+            # A broker that has taken over may refuse the delay; then the size refuses it below.
+            with suppress(Refused):
+                delay = self._delay(message) if message.delay else None
+                encoded = self._encoder.encode(message, delay)
         if len(encoded) > self._max_size > 0:
             limit = f"the broker takes at most {self._max_size}"
             message.finish(Refused(f"{self._label}: the message has {len(encoded)} bytes; {limit}"))
@@ -132,9 +142,7 @@ class AmqpSender:
 
     def _connect(self, *, again: bool = False) -> None:
         if self._link is None and self._attaching is None:
-            self._attaching = attaching = self._broker.retrier.run(
-                self._broker.on_connection(self._attach), again=again
-            )
+            self._attaching = attaching = self._connector.run(self._attach, again=again)
             attaching.addBoth(self._attach_ended)
 
     async def _attach(self, dialect: Dialect) -> None:
@@ -185,11 +193,12 @@ class AmqpSender:
         return unconfirmed
 
 
-class Senders:
+class SenderPool:
     """A sender for each destination, and links for at most ``MAX_LINKS`` of them at a time."""
 
-    def __init__(self, broker: "AmqpBroker") -> None:
-        self._broker = broker
+    def __init__(self, connector: Connector, encoder: Encoder) -> None:
+        self._connector = connector
+        self._encoder = encoder
         self._by_name: WeakValueDictionary[tuple[str, str], AmqpSender] = WeakValueDictionary()
         self._linked: dict[AmqpSender, None] = {}
         self._queued: OrderedDict[AmqpSender, Deferred[None]] = OrderedDict()
@@ -199,7 +208,7 @@ class Senders:
         key = (address.routing, address.name)
         sender = self._by_name.get(key)
         if sender is None:
-            sender = self._by_name[key] = AmqpSender(self._broker, self, address)
+            sender = self._by_name[key] = AmqpSender(address, self._connector, self._encoder, self)
         elif address.create:
             sender.address = address
         return sender

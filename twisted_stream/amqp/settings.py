@@ -63,6 +63,8 @@ class Server:
 
 @dataclass(frozen=True)
 class Security:
+    """How to log in, and whom to trust."""
+
     mechanism: str | None
     ca_file: str | None
     cert_file: str | None

@@ -62,6 +62,7 @@ class AmqpConfig(Table, frozen=True, kw_only=True):
     cert_file: File | None = None
     key_file: File | None = None
     heartbeat: Seconds | None = None
+    dialect: Text | None = None
 
     def __post_init__(self) -> None:
         if self.url is None and not self.embedded:

@@ -41,6 +41,8 @@ class SubscriptionName:
 
 @dataclass
 class Subscription:
+    """A queue that a topic feeds."""
+
     queue: Queue
     name: SubscriptionName | None
     selector: Selector | None

@@ -1,4 +1,4 @@
-"""One client's connection: Proton's engine between a Twisted transport and the broker."""
+"""One client's connection."""
 
 from collections.abc import Callable
 
@@ -17,18 +17,21 @@ from twisted.internet.interfaces import ITCPTransport
 from twisted.internet.protocol import Protocol, connectionDone
 from twisted.python.failure import Failure
 
+from twisted_stream.amqp.dialects.artemis import Artemis
+from twisted_stream.amqp.native import owned
 from twisted_stream.embedded.amqp.attach import Attach
 from twisted_stream.embedded.amqp.broker import Broker, Refusal
 from twisted_stream.embedded.amqp.links import DropConnection, Inlet, Outlet
 from twisted_stream.embedded.amqp.sasl import Handshake, SaslError
 from twisted_stream.plumbing.waiting import Timer
 
-_PRODUCT = "twisted-stream embedded"
 _MAX_FRAME = 128 * 1024
 _EMPTY_FRAME = b"\x00\x00\x00\x08\x02\x00\x00\x00"
 
 
 class AmqpConnection(Protocol):
+    """Proton's engine between a Twisted transport and the broker."""
+
     transport: ITCPTransport
 
     def __init__(
@@ -42,10 +45,10 @@ class AmqpConnection(Protocol):
         self._links: dict[Link, Attach] = {}
         self._served: dict[Link, Inlet | Outlet] = {}
         self._heartbeat = Timer(broker.clock, self._beat)
-        self._events = Collector()
-        self._connection = Connection()
+        self._events = owned(Collector())
+        self._connection = owned(Connection())
         self._connection.collect(self._events)
-        self._engine = Transport()
+        self._engine = owned(Transport())
         self._engine.max_frame_size = _MAX_FRAME
         self._engine.bind(self._connection)
         self._handlers: dict[object, Callable[[Event], None]] = {
@@ -155,9 +158,9 @@ class AmqpConnection(Protocol):
             self._stop_serving(link, lost=lost)
 
     def _on_open(self, event: Event) -> None:
-        self._connection.container = _PRODUCT
-        self._connection.properties = {symbol("product"): _PRODUCT}
-        self._connection.offered_capabilities = ["SHARED-SUBS"]
+        self._connection.container = "twisted-stream embedded"
+        self._connection.properties = {symbol("product"): Artemis.traits.product}
+        self._connection.offered_capabilities = ["SHARED-SUBS", "DELAYED_DELIVERY"]
         self._connection.open()
         # Not Proton's tick(), which takes a time of 0 for "never".
         if timeout := self._engine.remote_idle_timeout:
@@ -179,7 +182,7 @@ class AmqpConnection(Protocol):
         event.session.free()
 
     def _on_attach(self, event: Event) -> None:
-        link = event.link
+        link = owned(event.link)
         attach = self._links[link] = Attach.of(link)
         if self._broker.record:
             self._attaches.append(attach)

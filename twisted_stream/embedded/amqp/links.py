@@ -5,6 +5,7 @@ from itertools import count
 
 from proton import Condition, Delivery, Link, Terminus
 
+from twisted_stream.amqp.native import owned
 from twisted_stream.embedded.amqp.attach import Attach
 from twisted_stream.embedded.amqp.broker import (
     Broker,
@@ -48,6 +49,8 @@ def _selector(attach: Attach) -> Selector | None:
 
 
 class Inlet:
+    """Takes a client's publishes."""
+
     def __init__(self, link: Link, attach: Attach, broker: Broker) -> None:
         self._link = link
         self._broker = broker
@@ -85,6 +88,8 @@ class Inlet:
 
 
 class Outlet:
+    """Deals a queue's messages to a client, and applies its outcomes."""
+
     def __init__(
         self, link: Link, attach: Attach, broker: Broker, flush: Callable[[], None]
     ) -> None:
@@ -143,7 +148,7 @@ class Outlet:
             delivery.settle()
             self.queue.remove(entry)
         else:
-            self._unsettled[delivery] = entry
+            self._unsettled[owned(delivery)] = entry
         self._broker.after_dispatch(self._flush)
 
     def finish_drain(self) -> None:

@@ -21,6 +21,8 @@ class Entry:
 
 
 class Consumer(Protocol):
+    """What a queue deals its messages to."""
+
     def has_credit(self) -> bool: ...
 
     def deliver(self, entry: Entry) -> None: ...

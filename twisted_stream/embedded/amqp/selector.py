@@ -32,6 +32,8 @@ class SelectorError(ValueError):
 
 
 class Selector:
+    """A JMS selector, parsed once."""
+
     def __init__(self, text: str) -> None:
         self.text = text
         self._condition = _Parser(text).parse()

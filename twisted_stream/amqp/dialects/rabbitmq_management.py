@@ -25,6 +25,8 @@ class Stalled(Unavailable):
 
 
 class Management:
+    """Asks about queues and declares them, one request at a time."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         # A refusal ends the session, so with one request at a time it is clear whose it was.

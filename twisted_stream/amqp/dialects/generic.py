@@ -1,0 +1,97 @@
+"""What a dialect is, and the one for a broker that we do not know."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import proton
+
+from twisted_stream.amqp.address import AmqpAddress
+from twisted_stream.amqp.connection import Connection
+from twisted_stream.amqp.links import Terminus
+from twisted_stream.errors import ConfigError, Refused
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """What is true of every broker of one make."""
+
+    title: str
+    product: str | None = None
+    """What it calls itself in its ``open`` frame."""
+    schedules: bool | None = None
+    """Whether it keeps a message until its delivery time. ``None`` believes what it offers."""
+    virtual_host_prefix: str = ""
+    silent_refusal: float = math.inf
+    """A hang-up after the login, and this many seconds in, refuses the virtual host."""
+    annotations: tuple[str, ...] = ()
+    """How the annotations that it adds or obeys begin."""
+    properties: tuple[str, ...] = ()
+    """The application properties that it obeys."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """How to attach to a source, and how it treats what is handed back, as of one attach."""
+
+    terminus: Terminus
+    counts_retries: bool = True
+    delivery_limit: int | None = None
+    returns_annotation: bytes = b""
+    """Tells how far a message has come toward the limit."""
+    discards: bool = False
+    """Whether a message past the limit is gone, rather than dead-lettered."""
+    release_reorders: bool = False
+    backlog: int | None = None
+
+
+class Dialect:
+    """Names the routes on one connection, assuming only AMQP and its JMS mapping."""
+
+    traits = Traits(title="this broker", annotations=("x-opt-delivery-",))
+    reply_source = Terminus(None, ("temporary-queue",))
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self._offered = set(connection.peer.remote_offered_capabilities or ())
+        self._subscriptions: dict[str, tuple[str, str | None]] = {}
+
+    def check_topic(self, address: AmqpAddress) -> None:
+        name, terms = address.subscription, (address.name, address.selector)
+        if name is not None and "SHARED-SUBS" not in self._offered:
+            raise ConfigError("subscription= needs shared subscriptions, which this broker lacks")
+        # The name alone identifies it, so the second would replace the first and its messages.
+        if name is not None and self._subscriptions.setdefault(name, terms) != terms:
+            raise ConfigError(
+                f'subscription="{name}" is used with two topics or selectors; '
+                "on this broker each needs a name of its own"
+            )
+
+    async def source(self, address: AmqpAddress, instance: str) -> Source:
+        """``instance`` tells this subscription from every other, and outlives a connection."""
+        if address.subscription is None:
+            return Source(Terminus(address.name, _capabilities(address), address.selector))
+        self.check_topic(address)
+        link_name = f"{address.subscription}|global"
+        capabilities = ("topic", "shared", "global")
+        return Source(Terminus(address.name, capabilities, address.selector, link_name))
+
+    async def target(self, address: AmqpAddress) -> Terminus:
+        return Terminus(address.name, _capabilities(address))
+
+    async def copy(self, address: AmqpAddress, instance: str) -> AmqpAddress | None:
+        """Where a copy reaches that subscription and no other. Asked after ``source``."""
+        return address if address.routing == "queue" else None
+
+    def delay(self, seconds: float) -> dict[proton.symbol, Any]:
+        """The annotations that have the broker hold a message back."""
+        schedules = self.traits.schedules
+        if not ("DELAYED_DELIVERY" in self._offered if schedules is None else schedules):
+            why = f"{self.traits.title} does not schedule messages"
+            raise Refused(f"delay cannot be honoured: {why}")
+        due = self.connection.reactor.seconds() + seconds
+        return {proton.symbol("x-opt-delivery-time"): int(due * 1000)}
+
+
+def _capabilities(address: AmqpAddress) -> tuple[str, ...]:
+    return () if address.routing == "raw" else (address.routing,)
