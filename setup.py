@@ -16,15 +16,18 @@ setup(
     # Makes an editable install put the checkout on sys.path, where twistd looks for plugins.
     package_dir={"": "."},
     package_data={"twisted_stream": ["py.typed"]},
+    # `make floors` runs the quick tests with every ">=" of this file held at its lowest.
     install_requires=[
-        "botocore>=1.34",
+        "botocore>=1.35",
+        "cryptography>=43",
+        "idna>=3.7",
         "msgspec>=0.19",
+        "pyOpenSSL>=24.3",
         # The per-message path calls Proton's C bindings, which are not public API.
         "python-qpid-proton==0.40.*",
         "twisted[tls]>=25.5",
         "typing_extensions>=4.12",
-        "idna>=3.7",
-        "zope.interface>=7",
+        "zope.interface>=7.1",
     ],
     extras_require={
         "prometheus": PROMETHEUS,
@@ -33,15 +36,14 @@ setup(
             *PROMETHEUS,
             *OTEL,
             "attrs",
-            "boto3",
-            "cryptography",
+            "boto3>=1.35",
             "httpx",
             "hypothesis",
             "jsonschema",
-            "opentelemetry-sdk",
+            "opentelemetry-sdk>=1.25",
             "protobuf",
             "psutil",
-            "pydantic>=2",
+            "pydantic>=2.4",
             "pytest",
             # Pinned, since a new release of a checker brings new findings.
             "mypy==2.4.*",

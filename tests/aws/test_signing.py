@@ -1,7 +1,7 @@
 from datetime import UTC, datetime
 from unittest import mock
 
-from botocore.auth import SigV4Auth
+from botocore.auth import SIGV4_TIMESTAMP, SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 from hypothesis import given, settings
@@ -32,8 +32,9 @@ requests = st.tuples(
 def botocore_authorization(service, region, url, keys, now, headers, body):
     request = AWSRequest("POST", url, {k.decode(): v.decode() for k, v in headers}, body)
     credentials = Credentials(keys.access_key_id, keys.secret_access_key, keys.session_token)
-    moment = datetime.fromtimestamp(int(now), UTC)
-    with mock.patch("botocore.auth.get_current_datetime", return_value=moment):
+    stamp = datetime.fromtimestamp(int(now), UTC).strftime(SIGV4_TIMESTAMP)
+    # Where botocore reads the time differs by release; each formats it with this constant.
+    with mock.patch("botocore.auth.SIGV4_TIMESTAMP", stamp):
         SigV4Auth(credentials, service, region).add_auth(request)
     return request.headers["Authorization"].encode()
 
