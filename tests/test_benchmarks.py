@@ -49,10 +49,8 @@ class RunTests(SynchronousTestCase):
         self.assertGreaterEqual(consume["calls"], 0.2)
 
     def test_amqp_rounds_have_the_size_that_the_case_asks_for(self):
-        try:
+        with servers.needed():
             rabbitmq.install()
-        except servers.Unavailable as error:
-            servers.skip_or_fail(str(error))
         backlog, _ = self.samples("amqp-backlog", "amqp-reply")
         self.assertEqual(backlog["messages"], 2500)
 

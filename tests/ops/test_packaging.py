@@ -11,6 +11,7 @@ from pathlib import Path
 from twisted.trial.unittest import SkipTest, SynchronousTestCase
 
 from tests.ops.twistd_process import ROOT, TWISTD, Twistd, new_folder, write_app
+from tests.support.servers import skip_if_quick
 
 WHERE = """
 import twisted_stream
@@ -24,6 +25,7 @@ def leave(service):
 
 class InstallTests(SynchronousTestCase):
     def setUp(self):
+        skip_if_quick()  # pip fetches its build tools from an index
         self.folder = new_folder(self)
         self.source = self.folder / "source"
         leftovers = shutil.ignore_patterns("__pycache__", "dropin.cache")

@@ -34,11 +34,16 @@ def skip_or_fail(reason):
     raise SkipTest(reason)
 
 
+def skip_if_quick():
+    """`make quick` leaves out every test that gets here."""
+    if os.environ.get(QUICK) == "1":
+        raise SkipTest("it needs a server")
+
+
 @contextlib.contextmanager
 def needed():
     """Surrounds the making of a live server. Skips the running test if it is to have none."""
-    if os.environ.get(QUICK) == "1":
-        raise SkipTest("it needs a server")
+    skip_if_quick()
     try:
         yield
     except Unavailable as error:
@@ -134,6 +139,7 @@ class Process:
     """A server in a process group of its own, its output appended to a file."""
 
     def __init__(self, command, *, env, log):
+        skip_if_quick()
         self._log = log
         with open(log, "ab") as output:
             self._child = subprocess.Popen(

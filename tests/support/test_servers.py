@@ -40,6 +40,7 @@ class ServerTests(TestCase):
             self.assertEqual(str(self.assertRaises(SkipTest, missing)), "it needs a server")
 
     async def test_server_ends_when_its_test_run_is_killed(self):
+        servers.skip_if_quick()
         folder, port = Path(self.mktemp()).resolve(), servers.free_port()
         folder.mkdir()
         command = [sys.executable, "-c", ABANDON_A_SERVER, folder, str(port)]
