@@ -88,8 +88,8 @@ class MistakeTests(SynchronousTestCase):
 
     def test_other_options_of_the_wrong_kind(self):
         self.refused("must be an ICodec object", codec=Json)
-        self.refused("backoff must be", backoff=5)
-        self.refused("ordered must be", ordered="key")
+        self.refused("backoff=5 must be", backoff=5)
+        self.refused("must be True, or a function", ordered="key")
         self.refused("middleware must be a list", middleware=pick)
 
     def test_the_wrong_parameters(self):

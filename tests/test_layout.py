@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -42,6 +43,7 @@ def modules():
 
 def internal_imports():
     """Each (importer, imported) pair within the package, late and typing-only ones included."""
+    known = dict(modules())
     for name, path in modules():
         package = ".".join(path.parent.relative_to(ROOT).parts)
         for node in ast.walk(ast.parse(path.read_bytes())):
@@ -49,7 +51,9 @@ def internal_imports():
             if isinstance(node, ast.Import):
                 targets = [alias.name for alias in node.names]
             elif isinstance(node, ast.ImportFrom):
-                targets = [resolve_name("." * node.level + (node.module or ""), package)]
+                module = resolve_name("." * node.level + (node.module or ""), package)
+                members = [f"{module}.{alias.name}" for alias in node.names]
+                targets = [member if member in known else module for member in members]
             yield from ((name, t) for t in targets if t.partition(".")[0] == PACKAGE)
 
 
@@ -71,6 +75,12 @@ class LayoutTests(SynchronousTestCase):
             and part_of(target) not in {TOP, part_of(name), *ALLOWED[part_of(name)]}
         ]
         self.assertEqual(backwards, [])
+
+    def test_there_is_no_circle(self):
+        graph = TopologicalSorter()
+        for name, target in internal_imports():
+            graph.add(name, target)
+        self.assertIn(f"{PACKAGE}.app", list(graph.static_order()))
 
     def test_no_module_imports_from_the_package_root(self):
         self.assertEqual([name for name, target in internal_imports() if target == PACKAGE], [])

@@ -6,9 +6,11 @@ from typing import Any, Unpack
 from twisted_stream.codecs import JSON, Codec
 from twisted_stream.context import PublishMiddleware
 from twisted_stream.declaration.hooks import HookPoint
-from twisted_stream.declaration.subscriber import Options, Subscriber, check_destination
+from twisted_stream.declaration.options import Options
+from twisted_stream.declaration.subscriber import Subscriber
 from twisted_stream.errors import ConfigError
 from twisted_stream.interfaces import Destination, name_of
+from twisted_stream.interfaces.address import check_destination
 from twisted_stream.router import Mount, Router
 
 
@@ -78,9 +80,7 @@ class App(Router):
         super()._add(entry)
 
     def _build(self, mount: Mount, name: str) -> Subscriber:
-        return Subscriber(
-            app=self.name, name=name, handler=mount.handler, source=mount.source, **mount.options
-        )
+        return Subscriber(self.name, name, mount.handler, mount.source, mount.options)
 
 
 def _claim_name(mount: Mount, taken: set[str]) -> str:

@@ -12,6 +12,7 @@ from typing_extensions import TypeVar
 from twisted_stream.codecs import Codec
 from twisted_stream.errors import ConfigError
 from twisted_stream.interfaces import Address, Delivery, Destination
+from twisted_stream.interfaces.delivery import ReceivedMessage
 from twisted_stream.message import Headers, Message
 from twisted_stream.outcome import Outcome
 from twisted_stream.plumbing.values import Duration
@@ -48,6 +49,7 @@ class Context(Generic[State]):
     _publishes: list[Any] | None = None
     _stopping: threading.Event | None = None
     _interrupted = False
+    _messages: Sequence[Message] | None = None
 
     def __init__(self, host: Host, deliveries: Sequence[Delivery]) -> None:
         self._host = host
@@ -58,12 +60,14 @@ class Context(Generic[State]):
         """The message being handled. A batch has ``messages`` instead."""
         if self._host.batched:
             raise ConfigError("this handler takes a batch, so use ctx.messages, not ctx.message")
-        return self._deliveries[0]
+        return self.messages[0]
 
     @property
     def messages(self) -> Sequence[Message]:
         """The messages of a batch, in the order in which its payloads were given."""
-        return self._deliveries
+        if self._messages is None:
+            self._messages = [ReceivedMessage(delivery) for delivery in self._deliveries]
+        return self._messages
 
     @property
     def attempt(self) -> int:
@@ -158,6 +162,8 @@ class Handled:
     outcome: Outcome
     """After policy: an exception shows as a retry, and the last allowed failure as a drop."""
     error: BaseException | None
+    settle_error: Exception | None = None
+    """Why the outcome did not take effect at the broker, so that the message may come again."""
 
     @property
     def headers(self) -> Headers:

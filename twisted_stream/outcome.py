@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Final, Literal
 
+from twisted_stream.errors import ConfigError
 from twisted_stream.plumbing.values import Duration, seconds
 
 
@@ -13,6 +14,14 @@ class Outcome:
 
     kind: Literal["ack", "retry", "drop"]
     delay: float = 0
+
+    def __post_init__(self) -> None:
+        if self.kind not in ("ack", "retry", "drop"):
+            raise ConfigError(
+                f"Outcome({self.kind!r}) is no outcome; "
+                "use Outcome.ack(), .retry(), .retry_after(delay) or .drop()"
+            )
+        object.__setattr__(self, "delay", seconds("retry_after: delay", self.delay))
 
     @staticmethod
     def ack() -> "Outcome":

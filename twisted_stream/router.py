@@ -6,9 +6,10 @@ from typing import Any, Protocol, TypeVar, Unpack
 
 from zope.interface import Interface
 
-from twisted_stream.declaration.subscriber import CHAINS, Options, check_destination, check_names
+from twisted_stream.declaration.options import CHAINS, Options, check_given
 from twisted_stream.errors import ConfigError
 from twisted_stream.interfaces import Address, Destination
+from twisted_stream.interfaces.address import check_destination
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -117,11 +118,7 @@ class Router:
 
 def _checked(owner: str, options: Mapping[str, Any]) -> Mapping[str, Any]:
     try:
-        check_names(options, list(Options.__annotations__))
+        check_given(options)
     except ConfigError as error:
         raise ConfigError(f"{owner}: {error}") from None
-    for chain in CHAINS:
-        steps = options.get(chain, ())
-        if not isinstance(steps, list | tuple) or not all(map(callable, steps)):
-            raise ConfigError(f"{owner}: {chain} must be a list of functions")
     return options

@@ -157,5 +157,7 @@ class OutageTests(RabbitCase):
         holding.append(Latch())
         for queue, probe in zip(queues, probes, strict=True):
             await self.send(queue, *["held"] * 15)
-            await self.until(lambda probe=probe: probe.service.consumers["probe"].in_flight == 10)
+            await self.until(
+                lambda probe=probe: probe.service.plugin_host.stats["probe"].in_flight == 10
+            )
         holding[0].set(None)

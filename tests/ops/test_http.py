@@ -132,7 +132,7 @@ class ServerTests(TestCase):
         return self.service.ready()
 
     def connect(self):
-        reactor, address = self.service.shared.reactor, self.server.port.getHost()
+        reactor, address = self.service.plugin_host.reactor, self.server.port.getHost()
         if hasattr(address, "port"):
             return connectProtocol(TCP4ClientEndpoint(reactor, "127.0.0.1", address.port), Client())
         return connectProtocol(UNIXClientEndpoint(reactor, address.name), Client())

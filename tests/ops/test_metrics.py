@@ -134,7 +134,7 @@ class MetricsTests(SynchronousTestCase):
 
     def test_reactor_lag_is_the_watchdogs(self):
         run = Scraped(self, ack)
-        run.service.watchdog.lag = 0.75
+        run.service.plugin_host._watchdog.lag = 0.75
         self.assertEqual(run.value("reactor_lag_seconds"), 0.75)
 
     def test_traffic_adds_no_series(self):

@@ -74,7 +74,7 @@ class Failures(Kit):
         t.advance(5)
         acked = [each.payload for each in t.deliveries("jobs") if each.outcome == Outcome.ack()]
         self.assertEqual((acked, len(t.queued("jobs"))), ([Job(1)], 10))
-        self.assertEqual(t.service.consumers["work"].in_flight, 0)
+        self.assertEqual(t.service.plugin_host.stats["work"].in_flight, 0)
 
     def test_the_last_exception_is_the_dead_letters_reason(self):
         self.mount(broken, max_attempts=2, dead_letter="dead")

@@ -6,7 +6,7 @@ from tests.runtime.kinds import Job, Kit, ids, jobs, on_both_kinds
 from twisted_stream import ConfigError, Context, Outcome
 from twisted_stream.amqp import AmqpAddress
 from twisted_stream.aws import SqsQueue
-from twisted_stream.runtime import pipeline
+from twisted_stream.runtime.consume import pipeline
 
 
 def ack(job: Job):

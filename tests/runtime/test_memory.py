@@ -19,7 +19,7 @@ class Freeing:
         held, settled = WeakSet(), []
 
         def handle(body: bytes, ctx: Context):
-            held.add(ctx.message)
+            held.add(ctx.message._delivery)
             return work(ctx)
 
         app = App("shop")

@@ -1,12 +1,15 @@
 """Publishing from handlers and from the service, and replies."""
 
+from twisted.internet.defer import Deferred
 from twisted.trial.unittest import SynchronousTestCase
 
 from tests.runtime.kinds import Job, Kit, ids, jobs, on_both_kinds
 from twisted_stream import (
+    App,
     ConfigError,
     Context,
     EncodeError,
+    Json,
     MessagePack,
     Outcome,
     PublishTimeout,
@@ -151,6 +154,48 @@ class Publishing(Kit):
         t.publish("jobs", Job(1))
         t.advance(0.1)
         self.assertEqual(self.outcomes(), ["ack"])
+
+    def test_an_errback_catches_a_failure_whenever_it_comes(self):
+        def work(job: Job, ctx: Context):
+            ctx.publish("out", job, timeout=0.1).addErrback(lambda failure: None)
+
+        self.mount(work)
+        t = self.start()
+        t.fail_next_publish("out")
+        t.publish("jobs", Job(1))
+        self.stall("out")
+        t.publish("jobs", Job(2))
+        t.advance(0.1)
+        self.assertEqual(self.outcomes(), ["ack", "ack"])
+
+    def test_a_codec_that_returns_text_fails_the_deferred(self):
+        class Textual(Json):
+            def encode(self, payload):
+                return "text"
+
+        t = self.start()
+        failure = self.failureResultOf(t.service.publish("out", 1, codec=Textual()), EncodeError)
+        self.assertIn("returned str, not bytes", str(failure.value))
+        began = t.clock.seconds()
+        t.stop()
+        self.assertLess(t.clock.seconds() - began, 1)
+
+    def test_a_publish_is_pending_once_whether_in_middleware_or_past_it(self):
+        gate = Deferred()
+
+        async def hold(publication, call_next):
+            await gate
+            await call_next(publication)
+
+        self.app = App("shop", publish_middleware=[hold])
+        t = self.start()
+        confirms = t.service.plugin_host.confirms
+        sending = t.service.publish("out", Job(1))
+        self.assertEqual(len(confirms), 1)
+        gate.callback(None)
+        self.assertEqual(len(confirms), 1)
+        t.result(sending)
+        self.assertEqual(len(confirms), 0)
 
     def test_an_unconfirmed_publish_times_out_as_unknown(self):
         t = self.start()

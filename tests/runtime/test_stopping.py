@@ -22,7 +22,7 @@ class Stopping(Kit):
     def assert_stopped_clean(self, stopping):
         self.t.result(stopping, timeout=30)
         self.assertEqual(self.t.service.status().phase, "stopped")
-        self.assertEqual(self.t.service.shared.reactor.getDelayedCalls(), [])
+        self.assertEqual(self.t.service.plugin_host.reactor.getDelayedCalls(), [])
 
     def test_before_the_start(self):
         self.mount(ack)

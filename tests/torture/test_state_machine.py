@@ -83,6 +83,7 @@ class Machine(RuleBasedStateMachine):
         """What the latest call said of each delivery, and the publish that it left running."""
         self.runs = Counter()
         self.succeeded = set()
+        self.refused = set()
         self.paused = False
         self.stopped = None
 
@@ -116,11 +117,12 @@ class Machine(RuleBasedStateMachine):
             self.breaches.append(f"{formatEvent(event)}: {failure.getTraceback()}")
 
     async def handle(self, ctx):
-        self.check_call(ctx.messages)
-        for delivery in ctx.messages:
+        deliveries = [message._delivery for message in ctx.messages]
+        self.check_call(deliveries)
+        for delivery in deliveries:
             self.runs[delivery] += 1
             self.results[delivery] = ("running", None)
-        outcomes, publishes = [self.instant.pop(ctx.messages[0].number, None)], False
+        outcomes, publishes = [self.instant.pop(deliveries[0].number, None)], False
         if outcomes == [None]:
             self.calls.append(call := Call(ctx))
             try:
@@ -131,7 +133,9 @@ class Machine(RuleBasedStateMachine):
                 self.calls.remove(call)
         outcomes = (outcomes * len(ctx.messages))[: len(ctx.messages)]
         receipt = ctx.publish("log", "text") if publishes else None
-        for delivery, outcome in zip(ctx.messages, outcomes, strict=True):
+        if receipt is not None:
+            receipt.addErrback(lambda failure: self.refused.add(receipt) or failure)
+        for delivery, outcome in zip(deliveries, outcomes, strict=True):
             self.results[delivery] = (outcome.kind, receipt)
             if outcome.kind == "ack":
                 self.succeeded.add(delivery.number)
@@ -163,7 +167,7 @@ class Machine(RuleBasedStateMachine):
         kind, receipt = self.results.get(delivery, ("junk", None))
         if receipt is not None and not receipt.called:
             return False
-        if receipt is not None and receipt.error:
+        if receipt in self.refused:
             kind = "retry"
         if kind == "ack":
             return how == "accept"
@@ -267,9 +271,9 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def the_bounds_hold(self):
         assert len(self.calls) <= self.options["concurrency"]
-        consumer = self.service.consumers[self.name]
+        parked = self.service.plugin_host.stats[self.name].parked
         if not (self.ordered or self.stopped):
-            assert len(self.broker.held) - consumer.parked <= consumer.capacity + AHEAD
+            assert len(self.broker.held) - parked <= self.broker.consumer.capacity + AHEAD
 
     def teardown(self):
         if self.service is None:

@@ -75,6 +75,9 @@ class AmqpMessage(Message):
         """A quick test, with no false negatives, for a header or an annotation."""
         return self.encoded.find(name, 0, max(0, self.body_at)) >= 0
 
+    def header(self, name: str) -> Any:
+        return self.headers.get(name) if name in _IDENTITY or self.mentions(name.encode()) else None
+
     def _read_headers(self) -> Headers:
         envelope = self.envelope()
         headers = _tolerantly(envelope.properties)

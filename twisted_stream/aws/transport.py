@@ -132,7 +132,7 @@ class Transport:
             endpoint = via or HostnameEndpoint(reactor, host, port)
             if secure:
                 trust = read_trust_root(ca_file, "ca_file or AWS_CA_BUNDLE") if ca_file else None
-                endpoint = wrapClientTLS(optionsForClientTLS(host, trust), endpoint, reactor)
+                endpoint = wrapClientTLS(optionsForClientTLS(host, trust), endpoint)
             path = (parts.path or "/").encode()
             self._endpoints[url.encode()] = (_RecordingEndpoint(endpoint, self._connections), path)
         self._pool = HTTPConnectionPool(reactor)

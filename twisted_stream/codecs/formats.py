@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from enum import Enum
+from functools import lru_cache
 from typing import Any, Literal, Protocol
 
 import msgspec
@@ -149,6 +150,14 @@ MESSAGE_PACK = MessagePack()
 
 
 def decoder_for(codec: Codec, payload_type: Any) -> Decoder:
+    try:
+        return _cached_decoder(codec, payload_type)
+    except TypeError:
+        # The codec or the annotation cannot be hashed.
+        return _decoder(codec, payload_type)
+
+
+def _decoder(codec: Codec, payload_type: Any) -> Decoder:
     if payload_type is bytes:
         return bytes
     if payload_type is str:
@@ -161,6 +170,9 @@ def decoder_for(codec: Codec, payload_type: Any) -> Decoder:
         ) from None
 
 
+_cached_decoder: Callable[..., Decoder] = lru_cache(256)(_decoder)
+
+
 def encode(codec: Codec, payload: Any) -> tuple[bytes, str | None, bool]:
     """Return the body, its content type, and whether it travels as an AMQP string."""
     try:
@@ -168,7 +180,12 @@ def encode(codec: Codec, payload: Any) -> tuple[bytes, str | None, bool]:
             return bytes(payload), codec.content_type if isinstance(codec, Raw) else None, False
         if isinstance(payload, str) and not isinstance(payload, Enum):
             return payload.encode(), (isinstance(codec, Raw) and codec.content_type) or TEXT, True
-        return codec.encode(payload), codec.content_type, getattr(codec, "text", False)
+        body = codec.encode(payload)
+        if type(body) is not bytes:
+            if not isinstance(body, BINARY):
+                raise TypeError(f"its encode() returned {type(body).__name__}, not bytes")
+            body = bytes(body)
+        return body, codec.content_type, getattr(codec, "text", False)
     except Exception as error:
         raise EncodeError(
             f"the {type(codec).__name__} codec cannot encode a {type(payload).__name__}: {error}"

@@ -46,3 +46,16 @@ Destination = Address | str
 
 def name_of(destination: Destination) -> str:
     return destination if isinstance(destination, str) else destination.name
+
+
+def check_destination(role: str, value: object) -> None:
+    if not value or not isinstance(value, Address | str):
+        # It may be a payload in the wrong place, which must stay out of logs.
+        found = repr(value) if value in ("", None) else f"a {type(value).__name__}"
+        raise ConfigError(f"{role} must be a queue's name or a descriptor, not {found}")
+
+
+def same_place(target: Destination, source: Destination) -> bool:
+    homes = {(each.kind, each.broker) for each in (target, source) if isinstance(each, Address)}
+    topics = [isinstance(each, Address) and each.is_topic for each in (target, source)]
+    return len(homes) < 2 and name_of(target) == name_of(source) and topics[0] == topics[1]

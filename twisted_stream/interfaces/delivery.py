@@ -1,9 +1,9 @@
 """A message that a broker has delivered, and the ways to settle it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from twisted_stream.message import Message
+from twisted_stream.message import Headers, Message
 
 
 class Delivery(Message):
@@ -58,3 +58,40 @@ class Delivery(Message):
     def release(self) -> None:
         """Hand the message back untried."""
         raise NotImplementedError
+
+
+class ReceivedMessage(Message):
+    """A delivery as users' code gets it: to be read, and not settled."""
+
+    def __init__(self, delivery: Message) -> None:
+        self._delivery = delivery
+        self.body = delivery.body
+
+    def header(self, name: str) -> Any:
+        return self._delivery.header(name)
+
+    @property
+    def id(self) -> str | None:
+        return self._delivery.id
+
+    @property
+    def key(self) -> str | None:
+        return self._delivery.key
+
+    @property
+    def sent_at(self) -> float | None:
+        return self._delivery.sent_at
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return self._delivery.metadata
+
+    def _read_headers(self) -> Headers:
+        # A copy, so that what a handler does to it reaches no retry or dead letter.
+        return dict(self._delivery.headers)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ReceivedMessage) and other._delivery is self._delivery
+
+    def __hash__(self) -> int:
+        return id(self._delivery)

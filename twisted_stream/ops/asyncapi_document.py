@@ -13,8 +13,8 @@ from twisted_stream.interfaces import IReplyingBroker
 from twisted_stream.ops.asyncapi_schemas import Json, Mode, Schemas, free_key, type_name
 from twisted_stream.outcome import DISCARD, Outcome
 from twisted_stream.plumbing.values import present, seconds
-from twisted_stream.runtime.consumer import Consumer
-from twisted_stream.runtime.routing import Place
+from twisted_stream.runtime.bindings import Binding
+from twisted_stream.runtime.destinations import Place
 from twisted_stream.runtime.service import StreamService
 
 # AsyncAPI reads braces in an address as a parameter, and forbids a query or a fragment.
@@ -25,10 +25,9 @@ def asyncapi(service: StreamService) -> dict[str, Any]:
     """The document, ready for ``json.dumps``. It needs no I/O, and no started service."""
     app = service.app
     document = _Document(service)
-    for consumer in service.consumers.values():
-        document.receive(consumer)
-    for publication in app.publications:
-        place = service.shared.routing.locate(publication.destination)
+    for binding in service.plugin_host.bindings.values():
+        document.receive(binding)
+    for publication, place in zip(app.publications, service.plugin_host.publications, strict=True):
         document.send(place, publication.payload_type)
     info = {"title": str(app.name), "version": str(app.version), "description": app.description}
     return {
@@ -54,17 +53,17 @@ class _Document:
         }
         self._channel_keys: dict[tuple[str, bool, str], str] = {}
 
-    def receive(self, consumer: Consumer) -> None:
-        subscriber = consumer.subscriber
-        channel = self._channel(consumer.places.source)
+    def receive(self, binding: Binding) -> None:
+        subscriber = binding.subscriber
+        channel = self._channel(binding.source)
         payload_types = [subscriber.signature.payload_type]
         operation = {
             "action": "receive",
             "title": subscriber.name,
             "description": inspect.getdoc(getattr(subscriber.handler, "func", subscriber.handler)),
-            **self._carrying(channel, payload_types, subscriber.codec, "validation"),
-            "reply": self._reply(consumer),
-            "x-retry-policy": _retry_policy(consumer),
+            **self._carrying(channel, payload_types, subscriber.options["codec"], "validation"),
+            "reply": self._reply(binding),
+            "x-retry-policy": _retry_policy(binding),
         }
         _add(self.operations, subscriber.name, present(operation))
 
@@ -73,19 +72,21 @@ class _Document:
         carried = self._carrying(channel, [payload_type], self._service.app.codec, "serialization")
         _add(self.operations, f"send_{channel}", {"action": "send", **carried})
 
-    def _reply(self, consumer: Consumer) -> Json | None:
-        subscriber, places = consumer.subscriber, consumer.places
+    def _reply(self, binding: Binding) -> Json | None:
+        subscriber = binding.subscriber
         types = subscriber.signature.reply_types
-        if places.reply_to is not None:
-            channel = self._channel(places.reply_to)
-            return self._carrying(channel, types or [Any], subscriber.codec, "serialization")
-        broker = places.source.broker
+        if binding.reply_to is not None:
+            channel = self._channel(binding.reply_to)
+            return self._carrying(
+                channel, types or [Any], subscriber.options["codec"], "serialization"
+            )
+        broker = binding.source.broker
         if not (types and IReplyingBroker.providedBy(self._service.brokers[broker])):
             return None
         channel = self._new_channel(f"{subscriber.name}_reply", broker, {"address": None})
         return {
             "address": {"location": f"$message.header#/{REPLY_TO}"},
-            **self._carrying(channel, types, subscriber.codec, "serialization"),
+            **self._carrying(channel, types, subscriber.options["codec"], "serialization"),
         }
 
     def _channel(self, place: Place) -> str:
@@ -129,18 +130,18 @@ class _Document:
         return present({"name": name, "contentType": content_type, "payload": payload})
 
 
-def _retry_policy(consumer: Consumer) -> Json:
+def _retry_policy(binding: Binding) -> Json:
     """What the app and the config say. A broker's own limits cannot be known without I/O."""
-    subscriber = consumer.subscriber
-    backoff, timeout = subscriber.backoff, subscriber.timeout
+    subscriber = binding.subscriber
+    backoff, timeout = subscriber.options["backoff"], subscriber.options["timeout"]
     policy = {
-        "maxAttempts": subscriber.max_attempts,
+        "maxAttempts": subscriber.options["max_attempts"],
         "backoff": asdict(backoff) if isinstance(backoff, Backoff) else "custom",
         "timeout": timeout and seconds("timeout", timeout),
-        "deadLetter": consumer.dead_letter and consumer.dead_letter.name,
-        "discard": subscriber.dead_letter is DISCARD or None,
-        "onError": _on_error(subscriber.on_error),
-        "onDecodeError": _on_error(subscriber.on_decode_error),
+        "deadLetter": binding.dead_letter and binding.dead_letter.address.name,
+        "discard": subscriber.options["dead_letter"] is DISCARD or None,
+        "onError": _on_error(subscriber.options["on_error"]),
+        "onDecodeError": _on_error(subscriber.options["on_decode_error"]),
     }
     return present(policy)
 

@@ -9,20 +9,14 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from twisted_stream.declaration.subscriber import check_names
 from twisted_stream.errors import ConfigError
+from twisted_stream.interfaces.config import File, Flag, Name, Seconds, Text, Whole
 from twisted_stream.ops.substitution import substitute
 from twisted_stream.plumbing.logs import printable
+from twisted_stream.plumbing.values import check_names
 
 MAX_BYTES = 1024 * 1024
 
-# A type's description completes the error "KEY must be ...".
-Text = Annotated[str, Meta(description="a string, in quotes")]
-Name = Annotated[str, Meta(min_length=1, description="a string that is not empty")]
-File = Annotated[str, Meta(min_length=1, description="a file's path")]
-Flag = Annotated[bool, Meta(description="true or false")]
-Whole = Annotated[int, Meta(description="a whole number")]
-Seconds = Annotated[int | float, Meta(description="a number of seconds, such as 30 or 0.5")]
 Urls = Annotated[str | list[str], Meta(description="a URL or a list of URLs")]
 AppName = Annotated[
     str, Meta(pattern=r"^\w+(\.\w+)*:\w+\Z", description='"module:name", such as "warehouse:app"')

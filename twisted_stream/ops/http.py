@@ -41,8 +41,8 @@ def attach_http(service: StreamService, listen: str) -> HttpServer:
 
     Raises ``ConfigError`` for a bad endpoint string. A failure to listen is fatal to the service.
     """
-    shared = service.shared
-    server = HttpServer(shared.reactor, listen, status_resource(service), shared.fatal)
+    host = service.plugin_host
+    server = HttpServer(host.reactor, listen, status_resource(service), host.fail)
     server.setServiceParent(service)  # type: ignore[no-untyped-call]
     return server
 

@@ -14,9 +14,8 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from twisted_stream.runtime.consumer import Consumer
 from twisted_stream.runtime.service import StreamService
-from twisted_stream.runtime.stats import Histogram
+from twisted_stream.runtime.stats import Histogram, Stats
 
 DURATIONS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
 AGES = (0.01, 0.05, 0.1, 0.5, 1, 5, 15, 60, 300, 900, 3600, 21600, 86400)
@@ -29,8 +28,8 @@ class Metrics(Collector):
 
     def __init__(self, service: StreamService) -> None:
         self._service = service
-        for consumer in service.consumers.values():
-            stats = consumer.stats
+        self._host = service.plugin_host
+        for stats in self._host.stats.values():
             stats.durations = stats.durations or Histogram(DURATIONS)
             stats.ages = stats.ages or Histogram(AGES)
         # Not the default registry, where two services of one process would clash.
@@ -57,7 +56,7 @@ class Metrics(Collector):
         yield GaugeMetricFamily(
             _PREFIX + "reactor_lag_seconds",
             "How late the reactor was for its latest beat.",
-            service.watchdog.lag,
+            self._host.reactor_lag,
         )
         for label, problems in (("broker", status.brokers), ("subscriber", status.subscribers)):
             up = GaugeMetricFamily(f"{_PREFIX}{label}_up", "0 while it is down.", labels=[label])
@@ -67,68 +66,75 @@ class Metrics(Collector):
 
     def _handling(self) -> Iterator[Metric]:
         outcomes = _counter("messages", "Attempts, by their outcome.", "subscriber", "outcome")
-        for name, consumer in self._service.consumers.items():
-            outcomes.add_metric([name, "ack"], consumer.stats.acked)
-            outcomes.add_metric([name, "retry"], consumer.stats.retried)
-            outcomes.add_metric([name, "drop"], consumer.stats.dropped)
+        stats, bindings = self._host.stats, self._host.bindings
+        paused = self._service.status().paused
+        for name, own in stats.items():
+            outcomes.add_metric([name, "ack"], own.acked)
+            outcomes.add_metric([name, "retry"], own.retried)
+            outcomes.add_metric([name, "drop"], own.dropped)
         yield outcomes
         counter, gauge, each = CounterMetricFamily, GaugeMetricFamily, self._by_subscriber
-        yield each(counter, "handler_errors", "Failed handler calls.", lambda c: c.stats.errors)
-        yield each(counter, "decode_errors", "Undecodable bodies.", lambda c: c.stats.undecodable)
-        yield each(gauge, "in_flight", "Messages being handled.", lambda c: c.in_flight)
-        yield each(gauge, "capacity", "Messages the handlers take at once.", lambda c: c.capacity)
-        yield each(gauge, "parked", "Messages held for a retry or a copy.", lambda c: c.parked)
-        yield each(gauge, "paused", "1 while paused.", lambda c: c.paused)
+        yield each(counter, "handler_errors", "Failed handler calls.", lambda n: stats[n].errors)
+        yield each(counter, "decode_errors", "Undecodable bodies.", lambda n: stats[n].undecodable)
+        yield each(gauge, "in_flight", "Messages being handled.", lambda n: stats[n].in_flight)
+        yield each(
+            gauge,
+            "capacity",
+            "Messages the handlers take at once.",
+            lambda n: bindings[n].subscriber.capacity,
+        )
+        yield each(
+            gauge, "parked", "Messages held for a retry or a copy.", lambda n: stats[n].parked
+        )
+        yield each(gauge, "paused", "1 while paused.", lambda n: n in paused)
         for total, text in (
             ("lease_extensions", "Visibility timeouts extended."),
             ("leases_lost", "Messages whose visibility timeout ran out in hand."),
         ):
             yield each(counter, total, text, self._broker_total(total))
-        yield self._histogram("handler_seconds", "Handler calls.", lambda c: c.stats.durations)
-        yield self._histogram("message_age_seconds", "On arrival; sampled.", lambda c: c.stats.ages)
+        yield self._histogram("handler_seconds", "Handler calls.", lambda it: it.durations)
+        yield self._histogram("message_age_seconds", "On arrival; sampled.", lambda it: it.ages)
 
     def _brokers(self) -> Iterator[Metric]:
-        outbox = self._service.shared.outbox
+        confirms = self._service.plugin_host.confirms
         publishes = _counter("publishes", "Publishes and copies, by result.", "broker", "result")
         reconnects = _counter("reconnects", "Connections restored.", "broker")
         calls = _counter("api_calls", "Requests to the broker's API.", "broker", "operation")
         for name, broker in self._service.brokers.items():
-            publishes.add_metric([name, "confirmed"], outbox.confirmed[name])
-            publishes.add_metric([name, "failed"], outbox.failed[name])
+            publishes.add_metric([name, "confirmed"], confirms.confirmed[name])
+            publishes.add_metric([name, "failed"], confirms.failed[name])
             reconnects.add_metric([name], broker.counters["reconnects", ""])
             for (total, operation), count in sorted(broker.counters.items()):
                 if total == "api_calls":
                     calls.add_metric([name, operation], count)
         yield from (publishes, reconnects, calls)
         yield GaugeMetricFamily(
-            _PREFIX + "publishes_pending", "Publishes not yet confirmed.", len(outbox)
+            _PREFIX + "publishes_pending", "Publishes not yet confirmed.", len(confirms)
         )
 
-    def _broker_total(self, total: str) -> Callable[[Consumer], float]:
-        brokers = self._service.brokers
-        return lambda c: brokers[c.places.source.broker].counters[total, c.name]
+    def _broker_total(self, total: str) -> Callable[[str], float]:
+        brokers, bindings = self._service.brokers, self._host.bindings
+        return lambda name: brokers[bindings[name].source.broker].counters[total, name]
 
     def _by_subscriber(
         self,
         kind: type[CounterMetricFamily | GaugeMetricFamily],
         name: str,
         text: str,
-        read: Callable[[Consumer], float],
+        read: Callable[[str], float],
     ) -> Metric:
         family = kind(_PREFIX + name, text, labels=["subscriber"])
-        for consumer in self._service.consumers.values():
-            family.add_metric([consumer.name], read(consumer))
+        for subscriber in self._host.bindings:
+            family.add_metric([subscriber], read(subscriber))
         return family
 
-    def _histogram(
-        self, name: str, text: str, read: Callable[[Consumer], Histogram | None]
-    ) -> Metric:
+    def _histogram(self, name: str, text: str, read: Callable[[Stats], Histogram | None]) -> Metric:
         family = HistogramMetricFamily(_PREFIX + name, text, labels=["subscriber"])
-        for consumer in self._service.consumers.values():
-            if histogram := read(consumer):
+        for subscriber, stats in self._host.stats.items():
+            if histogram := read(stats):
                 bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]
                 buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
-                family.add_metric([consumer.name], buckets, histogram.total)
+                family.add_metric([subscriber], buckets, histogram.total)
         return family
 
 

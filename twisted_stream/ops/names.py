@@ -35,7 +35,12 @@ def _declared(config: Config, app: App) -> Iterator[str]:
     named: list[object] = [each.destination for each in app.publications]
     named += [each.dead_letter for each in config.subscribers.values()]
     for each in app.subscribers():
-        named += [each.source, each.dead_letter, each.reply_to, *getattr(each.source, "topics", ())]
+        named += [
+            each.source,
+            each.options["dead_letter"],
+            each.options["reply_to"],
+            *getattr(each.source, "topics", ()),
+        ]
     return (name_of(each) for each in named if isinstance(each, Address | str))
 
 

@@ -18,7 +18,7 @@ from twisted_stream.interfaces import Address
 from twisted_stream.message import Headers, Message
 from twisted_stream.outcome import Outcome
 from twisted_stream.plumbing.values import present
-from twisted_stream.runtime.routing import MAX_ROUTES
+from twisted_stream.runtime.destinations import MAX_ROUTES
 from twisted_stream.runtime.service import StreamService
 
 Attributes = dict[str, Any]
@@ -90,13 +90,17 @@ class Spans:
             span.end()
 
     def _process_attributes(self, subscriber: str) -> tuple[str, Attributes, bool]:
-        consumer = self._service.consumers[subscriber]
-        source = consumer.places.source
+        binding = self._service.plugin_host.bindings[subscriber]
+        source = binding.source
         attributes = self._attributes("process", source.address, source.broker)
         attributes["twisted_stream.subscriber"] = subscriber
         if subscription := getattr(source.address, "subscription", None):
             attributes["messaging.destination.subscription.name"] = subscription
-        return f"process {source.address.name}", attributes, consumer.subscriber.batch is not None
+        return (
+            f"process {source.address.name}",
+            attributes,
+            binding.subscriber.options["batch"] is not None,
+        )
 
     def _send_attributes(self, destination: Address) -> tuple[str, Attributes]:
         brokers = self._service.brokers
@@ -137,11 +141,7 @@ def _operation(operation: str, destination: str) -> Attributes:
 
 
 def _creation_context(message: Message) -> context.Context:
-    # AMQP can tell that a header is absent for far less than it costs to decode them.
-    mentions = getattr(message, "mentions", None)
-    if mentions is not None and not mentions(b"traceparent"):
-        return _NO_TRACE
-    return _extract(message.headers)
+    return _NO_TRACE if message.header(TRACEPARENT) is None else _extract(message.headers)
 
 
 def _extract(headers: Headers) -> context.Context:

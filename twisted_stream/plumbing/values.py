@@ -1,8 +1,9 @@
 """Checks for the plain values that options take."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
+from difflib import get_close_matches
 from typing import Any
 
 from twisted_stream.errors import ConfigError
@@ -26,6 +27,14 @@ def count(option: str, value: object, *, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or value < least:
         raise ConfigError(f"{option}={value!r} must be a whole number, {least} or more")
     return value
+
+
+def check_names(given: Iterable[str], known: Sequence[str]) -> None:
+    for name in given:
+        if name not in known:
+            close = get_close_matches(name, known, n=1)
+            advice = f"did you mean {close[0]}?" if close else f"the options are {', '.join(known)}"
+            raise ConfigError(f"unknown option {name!r}; {advice}")
 
 
 def present(fields: Mapping[str, Any]) -> dict[str, Any]:

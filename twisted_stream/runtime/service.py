@@ -25,15 +25,16 @@ from twisted_stream.errors import BrokerError, ConfigError, ServiceStopped
 from twisted_stream.interfaces import Destination, IBroker
 from twisted_stream.plumbing.values import Duration, seconds
 from twisted_stream.plumbing.waiting import Latch, together, within
-from twisted_stream.runtime.consumer import Consumer
+from twisted_stream.runtime.bindings import bind_all, no_such_subscriber
+from twisted_stream.runtime.consume.consumer import Consumer
+from twisted_stream.runtime.destinations import Destinations, checked_brokers
 from twisted_stream.runtime.executors import Executors
-from twisted_stream.runtime.lifecycle import LEAST_TIME, Lifecycle
-from twisted_stream.runtime.outbox import Outbox, Receipt
-from twisted_stream.runtime.publishing import Publisher
-from twisted_stream.runtime.requests import Requests
-from twisted_stream.runtime.routing import Place, Routing, checked_brokers
-from twisted_stream.runtime.shared import Shared
-from twisted_stream.runtime.tuning import no_such_subscriber, tuned_subscribers
+from twisted_stream.runtime.hooks import LEAST_TIME, HookRunner
+from twisted_stream.runtime.parts import ServiceParts
+from twisted_stream.runtime.plugins import PluginHost
+from twisted_stream.runtime.publish.confirms import Confirms, Receipt
+from twisted_stream.runtime.publish.publisher import Publishing
+from twisted_stream.runtime.publish.requests import Requests
 from twisted_stream.runtime.watchdog import Watchdog
 
 T = TypeVar("T")
@@ -94,31 +95,37 @@ class StreamService(MultiService):
         self._starting: Deferred[None] | None = None
         self._has_state = self._has_run = self._has_failed = False
 
-        routing = Routing(self.brokers, dict(names or {}))
-        # shared, consumers, destinations and watchdog serve ops/ and testing/, not users.
-        self.shared = Shared(
-            reactor, random, routing, Outbox(reactor), app.codec, Executors(reactor), self._fatal
+        destinations = Destinations(self.brokers, dict(names or {}))
+        self._parts = parts = ServiceParts(
+            reactor,
+            random,
+            destinations,
+            Confirms(reactor),
+            app.codec,
+            Executors(reactor),
+            self._fatal,
+            state,
         )
-        self.shared.state = state
-        self._lifecycle = Lifecycle(self.shared, self)
-        self._requests = Requests(reactor, random, routing)
+        self._hooks = HookRunner(parts, self)
+        self._requests = Requests(reactor, random, destinations)
         for broker in self.brokers.values():
             broker.bind(reactor, random)
             broker.setServiceParent(self)  # type: ignore[no-untyped-call]
-        subscribers = tuned_subscribers(app, routing, tuning or {})
-        self.consumers = {each.name: Consumer(self.shared, each) for each in subscribers}
-        for consumer in self.consumers.values():
+        bindings = bind_all(app, destinations, tuning or {}).values()
+        self._consumers = {each.name: Consumer(parts, each) for each in bindings}
+        for consumer in self._consumers.values():
             consumer.setServiceParent(self)  # type: ignore[no-untyped-call]
-        self.destinations = [routing.locate(each.destination) for each in app.publications]
-        self.destinations += filter(None, (c.places.reply_to for c in self.consumers.values()))
-        self.watchdog = Watchdog(reactor, subscribers)
+        publications = [destinations.locate(each.destination) for each in app.publications]
+        self._published_to = [*publications, *(it.reply_to for it in bindings if it.reply_to)]
+        watchdog = Watchdog(reactor, [each.subscriber for each in bindings])
         if IReactorThreads.providedBy(reactor):
-            self.watchdog.setServiceParent(self)  # type: ignore[no-untyped-call]
+            watchdog.setServiceParent(self)  # type: ignore[no-untyped-call]
+        self.plugin_host = PluginHost(parts, self._consumers, publications, watchdog)
 
     @property
     def state(self) -> Any:
         """What ``on_startup`` returned; ``None`` until then."""
-        return None if self.shared.state is _FROM_HOOKS else self.shared.state
+        return None if self._parts.state is _FROM_HOOKS else self._parts.state
 
     def ready(self) -> Deferred[None]:
         """Fires once started, hooks and all; fails if the start does, or is cut short."""
@@ -129,8 +136,8 @@ class StreamService(MultiService):
         return Status(
             self._phase,
             {name: broker.problem() for name, broker in self.brokers.items()},
-            {name: consumer.problem() for name, consumer in self.consumers.items()},
-            tuple(name for name, consumer in self.consumers.items() if consumer.paused),
+            {name: consumer.problem() for name, consumer in self._consumers.items()},
+            tuple(name for name, consumer in self._consumers.items() if consumer.paused),
         )
 
     def publish(
@@ -166,11 +173,12 @@ class StreamService(MultiService):
             raise ConfigError(f"a StreamService runs once, and this one is {self._phase}")
         Service.startService(self)
         self._phase = "starting"
+        self.plugin_host.accepts_plugins = False
         # Children that others attached, such as the HTTP status service, see the whole start.
         for child in self._other_children():
             child.startService()
         # twistd calls this before its reactor runs, and hooks expect a running one.
-        self._starting = deferLater(self.shared.reactor, 0).addCallback(
+        self._starting = deferLater(self._parts.reactor, 0).addCallback(
             lambda _: Deferred.fromCoroutine(self._start())
         )
         self._starting.addErrback(self._start_failed)
@@ -180,7 +188,7 @@ class StreamService(MultiService):
         if self._phase not in ("draining", "stopped"):
             self._phase = "draining"
             # From a fresh turn, since the caller may be a hook or a handler of this service.
-            stopping = deferLater(self.shared.reactor, 0).addCallback(
+            stopping = deferLater(self._parts.reactor, 0).addCallback(
                 lambda _: Deferred.fromCoroutine(self._stop())
             )
             stopping.addErrback(lambda failure: _log.failure("the stop failed", failure))
@@ -188,17 +196,18 @@ class StreamService(MultiService):
         return self._stopped.wait()
 
     @cached_property
-    def _publisher(self) -> Publisher:
-        shared = self.shared
-        middleware = [*self.app.publish_middleware, *shared.publish_middleware]
-        return Publisher(shared.routing, shared.outbox, shared.codec, middleware)
+    def _publisher(self) -> Publishing:
+        self.plugin_host.accepts_plugins = False
+        parts = self._parts
+        middleware = [*self.app.publish_middleware, *parts.publish_middleware]
+        return Publishing(parts.destinations, parts.confirms, parts.codec, middleware)
 
     async def _start(self) -> None:
-        if self.shared.state is _FROM_HOOKS:
-            states = await self._lifecycle.start(self.app.on_startup)
+        if self._parts.state is _FROM_HOOKS:
+            states = await self._hooks.start(self.app.on_startup)
             if len(states) > 1:
                 raise ConfigError("several on_startup hooks return a state; only one may")
-            self.shared.state = states[0] if states else None
+            self._parts.state = states[0] if states else None
         self._has_state = True
         self._check_still_starting()
         for broker in self.brokers.values():
@@ -206,23 +215,23 @@ class StreamService(MultiService):
         await together(self._reach(name) for name in self.brokers)
         # What creates a queue goes first, since the rest may read it or publish to it.
         for creating in (True, False):
-            consumers = self.consumers.values()
+            consumers = self._consumers.values()
             await together(
-                c.open() for c in consumers if c.places.source.address.create == creating
+                c.open() for c in consumers if c.binding.source.address.create == creating
             )
             await together(
-                self.shared.routing.prepare(place)
-                for place in self.destinations
+                self._parts.destinations.prepare(place)
+                for place in self._published_to
                 if place.address.create == creating
             )
         self._check_still_starting()
         self._phase = "running"
         self._has_run = True
-        self.shared.outbox.open()
-        for consumer in self.consumers.values():
+        self._parts.confirms.open()
+        for consumer in self._consumers.values():
             consumer.startService()
         _announcing.set(self)
-        await self._lifecycle.start(self.app.after_startup)
+        await self._hooks.start(self.app.after_startup)
         _log.info("{app} {version} is ready", app=self.app.name, version=self.app.version)
         self._ready.set(None)
 
@@ -253,24 +262,24 @@ class StreamService(MultiService):
             self._ready.set(failure)
 
     async def _stop(self) -> None:
-        reactor, outbox = self.shared.reactor, self.shared.outbox
+        reactor, confirms = self._parts.reactor, self._parts.confirms
         deadline = reactor.seconds() + self._shutdown_timeout
         if self._starting is not None:
             self._starting.cancel()
-        for consumer in self.consumers.values():
+        for consumer in self._consumers.values():
             consumer.begin_stop()
-        finishing = together(each.finish_stop(deadline) for each in self.consumers.values())
+        finishing = together(each.finish_stop(deadline) for each in self._consumers.values())
         if self._has_run:
-            await self._lifecycle.stop(self.app.on_shutdown, deadline)
+            await self._hooks.stop(self.app.on_shutdown, deadline)
         await finishing
-        await within(reactor, max(LEAST_TIME, deadline - reactor.seconds()), outbox.emptied())
+        await within(reactor, max(LEAST_TIME, deadline - reactor.seconds()), confirms.emptied())
         await deferLater(reactor, 0)
         self._requests.close()
-        outbox.close()
+        confirms.close()
         await _stop_in_reverse(self.brokers.values())
         if self._has_state:
-            await self._lifecycle.stop(self.app.after_shutdown, deadline)
-        await self._lifecycle.close(deadline)
+            await self._hooks.stop(self.app.after_shutdown, deadline)
+        await self._hooks.close(deadline)
         await _stop_in_reverse(self._other_children())
 
     def _has_stopped(self, _: object) -> None:
@@ -282,22 +291,13 @@ class StreamService(MultiService):
         self._stopped.set(None)
 
     def _other_children(self) -> list[IService]:
-        own = {*self.brokers.values(), *self.consumers.values()}
+        own = {*self.brokers.values(), *self._consumers.values()}
         return [child for child in self if child not in own]
 
     def _consumer(self, name: str) -> Consumer:
-        if name not in self.consumers:
-            raise no_such_subscriber(name, self.consumers)
-        return self.consumers[name]
-
-
-def declared_places(service: StreamService) -> list[Place]:
-    """Every queue and topic that the app names, as this environment knows it."""
-    places = list(service.destinations)
-    for consumer in service.consumers.values():
-        own = consumer.places
-        places += filter(None, (own.source, own.dead_letter, *own.topics))
-    return places
+        if name not in self._consumers:
+            raise no_such_subscriber(name, self._consumers)
+        return self._consumers[name]
 
 
 def _log_fatal(failure: Failure) -> None:

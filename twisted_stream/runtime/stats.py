@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 
 class Histogram:
@@ -18,18 +19,19 @@ class Histogram:
         self.total += value
 
 
+@dataclass(slots=True)
 class Stats:
-    """One subscription's totals. A histogram is filled only once somebody has put one here."""
+    """One subscriber's figures. A histogram is filled only once somebody has put one here."""
 
-    __slots__ = ("acked", "ages", "dropped", "durations", "errors", "retried", "undecodable")
-
-    def __init__(self) -> None:
-        self.acked = 0
-        self.retried = 0
-        self.dropped = 0
-        self.errors = 0
-        self.undecodable = 0
-        self.durations: Histogram | None = None
-        """Of handler calls."""
-        self.ages: Histogram | None = None
-        """Of messages on arrival; sampled, since reading an AMQP timestamp is not free."""
+    acked: int = 0
+    retried: int = 0
+    dropped: int = 0
+    errors: int = 0
+    undecodable: int = 0
+    in_flight: int = 0
+    """Deliveries now in a call, or waiting for the publishes of one."""
+    parked: int = 0
+    durations: Histogram | None = None
+    """Of handler calls."""
+    ages: Histogram | None = None
+    """Of messages on arrival; sampled, since reading an AMQP timestamp is not free."""

@@ -31,7 +31,7 @@ class Watchdog(Service):
         self._due = 0.0
         self._handlers: dict[CodeType | None, list[str]] = {}
         for each in subscribers:
-            for function in (each.handler, *each.middleware):
+            for function in (each.handler, *each.options["middleware"]):
                 self._handlers.setdefault(_code_of(function), []).append(each.name)
 
     def startService(self) -> None:

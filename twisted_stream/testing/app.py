@@ -17,7 +17,8 @@ from twisted_stream.errors import ConfigError, StreamError
 from twisted_stream.interfaces import Destination
 from twisted_stream.message import Message
 from twisted_stream.plumbing.values import Duration, count, seconds
-from twisted_stream.runtime.routing import Place
+from twisted_stream.runtime.destinations import Place
+from twisted_stream.runtime.plugins import Plugin
 from twisted_stream.runtime.service import StreamService
 from twisted_stream.testing.alarms import Alarms
 from twisted_stream.testing.backends import short_name
@@ -112,7 +113,7 @@ class TestApp:
         self._settle()
         place = self._names.place(name)
         self._deployment.traffic.places[place] = None
-        codecs = [each.subscriber.codec for each in self._names.readers(place)]
+        codecs = [each.subscriber.options["codec"] for each in self._names.readers(place)]
         options["codec"] = options.get("codec") or [*codecs, self.service.app.codec][0]
         send = self._deployment.producer(place.broker).publish
         address = replace(place.address, broker=None)
@@ -159,9 +160,7 @@ class TestApp:
     def dead_letters(self, name: Destination) -> list[Message]:
         """What was given up from a source: copies, then AMQP's rejections or SQS's redrives."""
         handled = self.deliveries(name)
-        return dead_letters(
-            self._deployment, self._names.subscribers(name)[0].places.source, handled
-        )
+        return dead_letters(self._deployment, self._names.subscribers(name)[0].source, handled)
 
     def expect_errors(self, *types: type[BaseException]) -> None:
         """From now on, errors of these types (by default, of any) do not fail the test."""
@@ -236,19 +235,21 @@ class TestApp:
 
     def _new_run(self) -> None:
         self._crashed = False
-        service = self._deployment.new_run()
-        service.shared.observers.append(self._observe)
         # Not a middleware, which would send a plain handler down another path than production's.
-        for subscriber in (consumer.subscriber for consumer in service.consumers.values()):
-            subscriber.handler = partial(self._count_call, subscriber, subscriber.handler)
+        plugin = Plugin("TestApp", on_handled=self._observe, wrap_handler=self._counting_calls)
+        self._deployment.new_run(plugin)
 
-    def _count_call(self, subscriber: Subscriber, handler: Any, payload: Any, *ctx: Any) -> Any:
-        self._calls.append((subscriber.name, len(payload) if subscriber.batch else 1))
-        return handler(payload, *ctx)
+    def _counting_calls(self, subscriber: Subscriber, handler: Any) -> Any:
+        def call(payload: Any, *ctx: Any) -> Any:
+            self._calls.append((subscriber.name, len(payload) if subscriber.batched else 1))
+            return handler(payload, *ctx)
+
+        return call
 
     def _observe(self, handled: Handled) -> None:
         self._handled.append(handled)
-        capped = self.service.consumers[handled.subscriber].max_attempts is not None
+        subscriber = self.service.plugin_host.bindings[handled.subscriber].subscriber
+        capped = subscriber.options["max_attempts"] is not None
         self._alarms.on_handled(handled, capped)
 
     def _start_failed(self, failure: Failure) -> Deferred[Any]:
@@ -260,7 +261,7 @@ class TestApp:
 
     def _subscribers(self, name: Destination) -> set[str]:
         self._settle()
-        return {consumer.name for consumer in self._names.subscribers(name)}
+        return {binding.name for binding in self._names.subscribers(name)}
 
     def _delivering(self, name: Destination) -> Place:
         """The place for a fault in delivery. One that never happened would pass a test unearned."""

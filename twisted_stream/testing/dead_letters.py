@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from twisted_stream.context import Handled
 from twisted_stream.headers import DEAD_SOURCE
 from twisted_stream.message import Message
-from twisted_stream.runtime.routing import Place
+from twisted_stream.runtime.destinations import Place
 from twisted_stream.testing.deployment import Deployment
 
 

@@ -1,6 +1,6 @@
 """An app's stand-in for production: its brokers, its runs, and an outside producer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from random import Random
@@ -8,8 +8,9 @@ from typing import Any
 
 from twisted_stream.app import App
 from twisted_stream.errors import ConfigError
-from twisted_stream.interfaces import Address, Destination, IBroker
-from twisted_stream.runtime.routing import Place
+from twisted_stream.interfaces import Address, Destination
+from twisted_stream.runtime.destinations import Place
+from twisted_stream.runtime.plugins import Plugin
 from twisted_stream.runtime.service import StreamService
 from twisted_stream.testing.backends import BACKENDS, Backend
 from twisted_stream.testing.clock import ProcessClock, SteppedClock
@@ -39,16 +40,22 @@ class Deployment:
         self._producers: dict[str, StreamService] = {}
         self._producer_clock = ProcessClock(clock)
 
-    def new_run(self) -> StreamService:
+    def new_run(self, observer: Plugin) -> StreamService:
         """Build the service afresh, as a new process would."""
         process = ProcessClock(self._clock)
-        brokers = {name: self._connect(name) for name in self._declared}
+        brokers = {name: self.backends[name].connect() for name in self._declared}
         self.service = service = StreamService(
             self._app, brokers, reactor=process, random=self._random, **self._options
         )
-        service.shared.executors = executors = InlineExecutors(self._clock, process)
-        routing = service.shared.routing
-        vars(routing)["locate"] = partial(self._locate, service, routing.locate)
+        executors = InlineExecutors(self._clock, process)
+        service.plugin_host.add(
+            replace(
+                observer,
+                executors=executors,
+                wrap_sender=self.traffic.tap,
+                redirect=partial(self._redirect, service),
+            )
+        )
         # Earlier runs are kept, or the collector would close their generator hooks mid-test.
         self._runs.append((service, process, executors))
         return service
@@ -71,9 +78,7 @@ class Deployment:
         process.kill()
         for name, broker in service.brokers.items():
             self.backends[name].lose_client(broker)
-        for consumer in service.consumers.values():
-            if consumer.running:
-                consumer.abandon()
+        service.plugin_host.abandon()
         executors.cancel_tasks()
 
     def close(self) -> None:
@@ -84,24 +89,15 @@ class Deployment:
         for _, _, executors in self._runs:
             executors.close()
 
-    def _connect(self, name: str) -> IBroker:
-        broker = self.backends[name].connect()
-        self.traffic.tap(name, broker)
-        return broker
-
-    def _locate(
-        self,
-        service: StreamService,
-        locate: Callable[[Destination, str | None], Place],
-        destination: Destination,
-        home: str | None = None,
-    ) -> Place:
-        """Routing's own answer, once the broker that a descriptor calls for exists."""
+    def _redirect(
+        self, service: StreamService, destination: Destination, home: str | None
+    ) -> tuple[Destination, str | None]:
+        """Make the broker that a descriptor calls for, if the declaration did not."""
         if isinstance(destination, Address) and destination.kind in BACKENDS:
             destination = self._provide(service, destination)
         elif home is None and len(self._declared) == 1:
             home = self._declared[0]
-        return locate(destination, home)
+        return destination, home
 
     def _provide(self, service: StreamService, address: Address) -> Address:
         kind = address.kind
@@ -113,11 +109,7 @@ class Deployment:
             if name not in self.backends:
                 self.backends[name] = BACKENDS[kind](self._clock)
             if name not in service.brokers:
-                started = any(each.running for each in service.brokers.values())
-                service.brokers[name] = broker = self._connect(name)
-                broker.bind(service.shared.reactor, self._random)
-                if started:
-                    broker.startService()  # type: ignore[no-untyped-call]
+                service.plugin_host.add_broker(name, self.backends[name].connect())
         return address
 
     def backend(self, place: Place) -> Backend:
@@ -139,5 +131,9 @@ def _kinds(app: App, kind: str | None) -> dict[str, str]:
 
 def _declared(app: App) -> Iterator[object]:
     for subscriber in app.subscribers():
-        yield from (subscriber.source, subscriber.dead_letter, subscriber.reply_to)
+        yield from (
+            subscriber.source,
+            subscriber.options["dead_letter"],
+            subscriber.options["reply_to"],
+        )
     yield from (each.destination for each in app.publications)

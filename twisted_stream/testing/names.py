@@ -6,9 +6,8 @@ from typing import NoReturn
 
 from twisted_stream.amqp.address import AmqpAddress
 from twisted_stream.interfaces import Destination, name_of
-from twisted_stream.runtime.consumer import Consumer
-from twisted_stream.runtime.routing import Place
-from twisted_stream.runtime.service import declared_places
+from twisted_stream.runtime.bindings import Binding
+from twisted_stream.runtime.destinations import Place
 from twisted_stream.testing.backends import short_name, subscription_of
 from twisted_stream.testing.deployment import Deployment
 
@@ -28,10 +27,10 @@ class Names:
     def place(self, name: Destination) -> Place:
         service = self._deployment.service
         if not isinstance(name, str):
-            return service.shared.routing.locate(name)
+            return service.plugin_host.destinations.locate(name)
         found = self._called(name, self._sources()) or self._called(name, self._places())
-        if not found and name in service.consumers:
-            return service.consumers[name].places.source
+        if not found and name in service.plugin_host.bindings:
+            return service.plugin_host.bindings[name].source
         if not found:
             self._unknown(name)
         if len(set(map(_identity, found))) > 1:
@@ -42,23 +41,23 @@ class Names:
             return Place(replace(place.address, subscription=None), place.broker)
         return place
 
-    def readers(self, place: Place) -> list[Consumer]:
-        consumers = self._deployment.service.consumers.values()
-        return [each for each in consumers if _identity(each.places.source) == _identity(place)]
+    def readers(self, place: Place) -> list[Binding]:
+        bindings = self._deployment.service.plugin_host.bindings.values()
+        return [each for each in bindings if _identity(each.source) == _identity(place)]
 
-    def subscribers(self, name: Destination) -> list[Consumer]:
+    def subscribers(self, name: Destination) -> list[Binding]:
         """Those that read the source ``name``, or else the one that is called so."""
-        consumers = self._deployment.service.consumers
+        bindings = self._deployment.service.plugin_host.bindings
         sources = self._sources()
         if not isinstance(name, str) or self._called(name, sources):
             place = self.place(name)
             found = self.readers(place)
             if wanted := subscription_of(place.address):
-                found = [it for it in found if subscription_of(it.places.source.address) == wanted]
+                found = [it for it in found if subscription_of(it.source.address) == wanted]
         else:
-            found = [consumers[name]] if name in consumers else []
+            found = [bindings[name]] if name in bindings else []
         if not found:
-            known = [*(short_name(each.address) for each in sources), *consumers]
+            known = [*(short_name(each.address) for each in sources), *bindings]
             self._fail(f'the app has no source or subscriber "{name_of(name)}"', known)
         return found
 
@@ -75,10 +74,13 @@ class Names:
                 self._unknown(name)
 
     def _sources(self) -> list[Place]:
-        return [each.places.source for each in self._deployment.service.consumers.values()]
+        return [each.source for each in self._deployment.service.plugin_host.bindings.values()]
 
     def _places(self) -> list[Place]:
-        return [*self._deployment.traffic.places, *declared_places(self._deployment.service)]
+        return [
+            *self._deployment.traffic.places,
+            *self._deployment.service.plugin_host.declared_places(),
+        ]
 
     def _unknown(self, name: str) -> NoReturn:
         self._fail(

@@ -7,9 +7,10 @@ from zope.interface import implementer
 
 from twisted_stream.errors import Refused, StreamError
 from twisted_stream.headers import DEAD_SOURCE
-from twisted_stream.interfaces import IBroker, ISender, Outgoing
+from twisted_stream.interfaces import ISender, Outgoing
+from twisted_stream.interfaces.delivery import ReceivedMessage
 from twisted_stream.message import Message
-from twisted_stream.runtime.routing import Place
+from twisted_stream.runtime.destinations import Place
 from twisted_stream.testing.backends import short_name
 
 
@@ -28,9 +29,8 @@ class Traffic:
         """For a delivery, where its dead letter went and what that names as its source."""
         self.faults: list[PublishFault] = []
 
-    def tap(self, name: str, broker: IBroker) -> None:
-        sender = broker.sender
-        vars(broker)["sender"] = lambda to: _Tap(self, Place(to, name), sender(to))
+    def tap(self, place: Place, sender: ISender) -> ISender:
+        return _Tap(self, place, sender)
 
     def check(self, place: Place, message: Outgoing) -> None:
         for fault in self.faults:
@@ -39,7 +39,7 @@ class Traffic:
                 raise fault.error or Refused("the test asked for this publish to fail")
         source = (message.optional_headers or {}).get(DEAD_SOURCE)
         if source and message.origin is not None:
-            self.dead_copies[message.origin] = (place, source)
+            self.dead_copies[ReceivedMessage(message.origin)] = (place, source)
 
 
 @implementer(ISender)

@@ -9,7 +9,7 @@ from twisted.internet.protocol import Factory
 from twisted_stream.embedded.amqp.attach import Attach
 from twisted_stream.embedded.amqp.broker import Broker, Kind, Refusal
 from twisted_stream.embedded.amqp.connection import AmqpConnection
-from twisted_stream.embedded.amqp.faults import FaultControls
+from twisted_stream.embedded.amqp.controls import FaultControls
 
 
 class AmqpServer(Factory, FaultControls):

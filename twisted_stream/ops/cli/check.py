@@ -22,11 +22,10 @@ from twisted_stream.ops.cli.terminal import Exit, counted, show, show_json
 from twisted_stream.ops.config import Config
 from twisted_stream.ops.names import doubts_about_names
 from twisted_stream.ops.tracing import enable_tracing
-from twisted_stream.runtime.consumer import Consumer
-from twisted_stream.runtime.policy import Policy
-from twisted_stream.runtime.routing import Place
+from twisted_stream.runtime.bindings import Binding, bind
+from twisted_stream.runtime.consume.policy import Policy
+from twisted_stream.runtime.destinations import Place
 from twisted_stream.runtime.service import StreamService
-from twisted_stream.runtime.tuning import tuned
 
 Status = Literal["ok", "note", "problem"]
 Verdict = tuple[Status, str]
@@ -85,18 +84,18 @@ class _Check:
     async def run(self, app: App) -> list[Finding]:
         brokers = self._session.service.brokers
         findings = await _findings((f"broker {name}", self._broker(name)) for name in brokers)
-        consumers = self._mount(app, findings)
+        bindings = self._mount(app, findings)
         doubts = doubts_about_names(self._session.config, app)
         findings += [Finding("[names]", "note", doubt) for doubt in doubts]
         checks: list[tuple[str, Coroutine[Any, Any, Verdict]]] = []
-        for consumer in consumers:
-            places, who = consumer.places, f"subscriber {consumer.name}"
-            source = places.source
-            made = [source, places.dead_letter]
+        for binding in bindings:
+            who = f"subscriber {binding.name}"
+            source = binding.source
+            made = [source, binding.dead_letter]
             self._created |= {identity(each) for each in made if each and each.address.create}
-            checks.append((f'{who}, source "{source.address.name}"', self._source(consumer)))
-            others = [("dead letters", places.dead_letter), ("replies", places.reply_to)]
-            others += [("topic", each) for each in places.topics]
+            checks.append((f'{who}, source "{source.address.name}"', self._source(binding)))
+            others = [("dead letters", binding.dead_letter), ("replies", binding.reply_to)]
+            others += [("topic", each) for each in binding.topics]
             for role, place in others:
                 if place is not None:
                     checks.append((f'{who}, {role} "{place.address.name}"', self._target(place)))
@@ -108,19 +107,18 @@ class _Check:
             checks.append(("[tracing]", self._tracing()))
         return findings + await _findings(checks)
 
-    def _mount(self, app: App, findings: list[Finding]) -> list[Consumer]:
-        session, tuning, consumers = self._session, self._session.config.tuning, []
+    def _mount(self, app: App, findings: list[Finding]) -> list[Binding]:
+        session, tuning, bindings = self._session, self._session.config.tuning, []
         for subscriber in app.subscribers():
             try:
                 changes = tuning.pop(subscriber.name, None)
-                final = tuned(subscriber, session.routing, changes) if changes else subscriber
-                consumers.append(Consumer(session.service.shared, final))
+                bindings.append(bind(subscriber, session.destinations, changes))
             except ConfigError as error:
                 detail = str(error).removeprefix(str(subscriber.mistake("")))
                 findings.append(Finding(f"subscriber {subscriber.name}", "problem", detail))
         for name in tuning:
             findings.append(Finding(f"[subscribers.{name}]", "problem", "no such subscriber"))
-        return consumers
+        return bindings
 
     async def _broker(self, name: str) -> Verdict:
         await self._session.connect(name)
@@ -141,7 +139,7 @@ class _Check:
         return "ok", ""
 
     async def _declared(self, destination: Address | str) -> Verdict:
-        return await self._target(self._session.routing.locate(destination))
+        return await self._target(self._session.destinations.locate(destination))
 
     async def _target(self, place: Place) -> Verdict:
         if place.broker not in self._reached:
@@ -154,8 +152,8 @@ class _Check:
             raise
         return "ok", ""
 
-    async def _source(self, consumer: Consumer) -> Verdict:
-        place = consumer.places.source
+    async def _source(self, binding: Binding) -> Verdict:
+        place = binding.source
         address, broker = place.address, self._session.service.brokers[place.broker]
         if place.broker not in self._reached:
             return _unreached(place)
@@ -176,11 +174,11 @@ class _Check:
                 # A start adds a redrive policy to such a queue, if it has none.
                 added = can.redrive_target if address.create else None
                 can = replace(found, redrive_target=found.redrive_target or added)
-                if found.redrive_target and consumer.subscriber.dead_letter is None:
+                if found.redrive_target and binding.subscriber.options["dead_letter"] is None:
                     await self._session.route_to(Place(found.redrive_target, place.broker))
             finally:
                 await subscription.close()
-        Policy.of(consumer.subscriber, can, float)
+        Policy.of(binding.subscriber, can)
         return verdict
 
 

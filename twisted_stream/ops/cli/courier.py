@@ -10,7 +10,7 @@ from twisted_stream.errors import StreamError
 from twisted_stream.interfaces import Outgoing
 from twisted_stream.ops.cli.session import Session
 from twisted_stream.plumbing.waiting import Latch
-from twisted_stream.runtime.routing import Route
+from twisted_stream.runtime.destinations import Route
 
 MAX_PENDING = 512
 MAX_PENDING_BYTES = 32 * 1024 * 1024
@@ -70,7 +70,7 @@ class Courier:
 
     def _dispatch(self, parcel: _Parcel) -> None:
         session = self._session
-        session.outbox.send(parcel.route, parcel.message, session.timeout).addBoth(
+        session.confirms.send(parcel.route, parcel.message, session.timeout).addBoth(
             self._answered, parcel
         )
 

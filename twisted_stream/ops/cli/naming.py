@@ -6,8 +6,8 @@ from twisted_stream.amqp.address import AmqpAddress
 from twisted_stream.aws.address import AwsAddress, SnsTopic
 from twisted_stream.errors import ConfigError, NotFound
 from twisted_stream.interfaces import Address
-from twisted_stream.runtime.routing import Place
-from twisted_stream.runtime.service import StreamService, declared_places
+from twisted_stream.runtime.destinations import Place
+from twisted_stream.runtime.service import StreamService
 
 
 def identity(place: Place) -> tuple[str, bool, str]:
@@ -37,10 +37,10 @@ def find(
     names = ", ".join(service.brokers)
     if broker is not None and broker not in service.brokers:
         raise ConfigError(f'{option}: the config has no broker "{broker}"; it has: {names}')
-    real = service.shared.routing.locate(name, next(iter(service.brokers))).address.name
+    real = service.plugin_host.destinations.locate(name, next(iter(service.brokers))).address.name
     named = [
         place
-        for place in declared_places(service)
+        for place in service.plugin_host.declared_places()
         if real in (place.address.name, identity(place)[2]) and broker in (None, place.broker)
     ]
     queues = [place for place in named if not place.address.is_topic]
@@ -65,12 +65,12 @@ def find(
 def find_source(service: StreamService, name: str, dead_letters: Place) -> Place:
     """The queue that a dead letter names. That is a real name, so ``[names]`` does not apply."""
     senders = [
-        each.places.source
-        for each in service.consumers.values()
-        if each.places.dead_letter
-        and identity(each.places.dead_letter) == identity(dead_letters)
-        and each.places.source.address.name == name
-        and not each.places.source.address.is_topic
+        each.source
+        for each in service.plugin_host.bindings.values()
+        if each.dead_letter
+        and identity(each.dead_letter) == identity(dead_letters)
+        and each.source.address.name == name
+        and not each.source.address.is_topic
     ]
     if len({place.broker for place in senders}) > 1:
         raise ConfigError(f'"{name}" is on several brokers; give --to and --to-broker')
@@ -87,7 +87,7 @@ def missing(service: StreamService, place: Place) -> NotFound:
 
 def refuse_if_live(service: StreamService, place: Place) -> None:
     """Refuse a subscriber's own queue, given in place of the one that has its dead letters."""
-    here, everyone = identity(place), [each.places for each in service.consumers.values()]
+    here, everyone = identity(place), service.plugin_host.bindings.values()
     targets = [(each.source, each.dead_letter) for each in everyone if each.dead_letter]
     if any(identity(target) == here for _, target in targets):
         return
@@ -100,7 +100,7 @@ def refuse_if_live(service: StreamService, place: Place) -> None:
 
 
 def _guess(service: StreamService, name: str) -> str:
-    known = {place.address.name for place in declared_places(service)}
+    known = {place.address.name for place in service.plugin_host.declared_places()}
     close = [] if name in known else get_close_matches(name, known, n=1, cutoff=0.8)
     return f' (did you mean "{close[0]}"?)' if close else ""
 

@@ -18,7 +18,7 @@ from twisted_stream.ops.cli.json_lines import numbered_lines, text_of
 from twisted_stream.ops.cli.naming import find, identity, is_fifo
 from twisted_stream.ops.cli.session import Session
 from twisted_stream.ops.cli.terminal import Exit, counted, remark, show, show_json
-from twisted_stream.runtime.routing import Place, Route
+from twisted_stream.runtime.destinations import Place, Route
 
 MAX_LINES_NAMED = 10
 
@@ -38,7 +38,7 @@ async def publish(session: Session, options: Namespace) -> Exit:
             raise ConfigError(f'"{options.payload}" is a file; put --file before it') from None
         raise ConfigError(f"payload: {error}") from None
     await session.reach(place.broker)
-    await session.outbox.send(await session.route_to(place), message, session.timeout)
+    await session.confirms.send(await session.route_to(place), message, session.timeout)
     _show_result(place, 1, options.json, [], None)
     return Exit.OK
 
@@ -48,9 +48,9 @@ class _Composer:
 
     def __init__(self, session: Session, place: Place, options: Namespace) -> None:
         codecs = [
-            consumer.subscriber.codec
-            for consumer in session.service.consumers.values()
-            if identity(consumer.places.source) == identity(place)
+            binding.subscriber.options["codec"]
+            for binding in session.service.plugin_host.bindings.values()
+            if identity(binding.source) == identity(place)
         ]
         self._codec = codecs[0] if codecs else session.service.app.codec
         self._as_text = options.text

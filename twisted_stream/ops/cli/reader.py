@@ -16,7 +16,7 @@ from twisted_stream.interfaces import Address, Capabilities, Delivery, IRecipien
 from twisted_stream.ops.cli.naming import missing
 from twisted_stream.ops.cli.session import Session, existing
 from twisted_stream.plumbing.waiting import Latch, within
-from twisted_stream.runtime.routing import Place
+from twisted_stream.runtime.destinations import Place
 
 WINDOW = 256
 MAX_KEPT = 100_000

@@ -19,7 +19,7 @@ from twisted_stream.ops.cli.naming import find, find_source, identity, is_fifo, 
 from twisted_stream.ops.cli.reader import WINDOW, Reader
 from twisted_stream.ops.cli.session import Session, existing, uninterrupted
 from twisted_stream.ops.cli.terminal import Exit, ProgressBar, counted, remark, show, show_json
-from twisted_stream.runtime.routing import Place, Route
+from twisted_stream.runtime.destinations import Place, Route
 
 MAX_ERRORS_SHOWN = 10
 _SHED = HISTORY | {REDRIVE}

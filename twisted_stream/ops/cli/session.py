@@ -13,7 +13,7 @@ from twisted_stream.errors import BrokerError, ConfigError, Unavailable
 from twisted_stream.interfaces import Address
 from twisted_stream.ops.config import Config
 from twisted_stream.plumbing.waiting import Latch, within
-from twisted_stream.runtime.routing import Place, Route
+from twisted_stream.runtime.destinations import Place, Route
 from twisted_stream.runtime.service import StreamService
 
 T = TypeVar("T")
@@ -29,21 +29,21 @@ class Session:
         self.config = config
         self.service = service
         self.timeout = timeout
-        self.reactor = service.shared.reactor
-        self.routing = service.shared.routing
-        self.outbox = service.shared.outbox
+        self.reactor = service.plugin_host.reactor
+        self.destinations = service.plugin_host.destinations
+        self.confirms = service.plugin_host.confirms
         self._complaints: dict[str, str] = {}
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator["Session"]:
         observer: Any = self._note_complaint
         globalLogPublisher.addObserver(observer)
-        self.outbox.open()
+        self.confirms.open()
         try:
             yield self
         finally:
             globalLogPublisher.removeObserver(observer)
-            self.outbox.close()
+            self.confirms.close()
             for broker in self.service.brokers.values():
                 if broker.running:
                     await maybeDeferred(broker.stopService)
@@ -66,7 +66,7 @@ class Session:
 
     async def route_to(self, place: Place) -> Route:
         """A route whose destination has been found."""
-        route, name = self.routing.route_to(place), place.address.name
+        route, name = self.destinations.route_to(place), place.address.name
         broker = self.service.brokers[place.broker]
         await self.timely(
             route.sender.prepare(),

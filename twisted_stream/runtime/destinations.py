@@ -1,12 +1,12 @@
 """Finding the broker and the real name behind a destination."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from twisted_stream.declaration.subscriber import check_destination
 from twisted_stream.errors import CREATE_IT, ConfigError, NotFound
 from twisted_stream.interfaces import Address, Destination, IBroker, ISender
+from twisted_stream.interfaces.address import check_destination
 
 MAX_ROUTES = 1024
 
@@ -21,20 +21,32 @@ class Place:
 
 @dataclass(frozen=True, slots=True)
 class Route:
+    """A place, and the sender that publishes to it."""
+
     address: Address
     broker: str
     sender: ISender
 
 
-class Routing:
-    def __init__(self, brokers: Mapping[str, IBroker], names: Mapping[str, str]) -> None:
+Redirect = Callable[[Destination, str | None], tuple[Destination, str | None]]
+SenderWrapper = Callable[[Place, ISender], ISender]
+
+
+class Destinations:
+    """Turns the names in the code into places on this environment's brokers."""
+
+    def __init__(self, brokers: dict[str, IBroker], names: Mapping[str, str]) -> None:
         self.brokers = brokers
+        self.redirects: list[Redirect] = []
+        self.sender_wrappers: list[SenderWrapper] = []
         self._names = names
         self._routes: dict[tuple[Destination, str | None], Route] = {}
 
     def locate(self, destination: Destination, home: str | None = None) -> Place:
         """``home`` is the broker of the subscription that asks, if one does."""
         check_destination("a destination", destination)
+        for redirect in self.redirects:
+            destination, home = redirect(destination, home)
         if isinstance(destination, str):
             broker = home or self._only_broker(destination)
             return Place(self.brokers[broker].queue(self._rename(destination)), broker)
@@ -52,7 +64,10 @@ class Routing:
         return route
 
     def route_to(self, place: Place) -> Route:
-        return Route(place.address, place.broker, self.brokers[place.broker].sender(place.address))
+        sender = self.brokers[place.broker].sender(place.address)
+        for wrap in self.sender_wrappers:
+            sender = wrap(place, sender)
+        return Route(place.address, place.broker, sender)
 
     async def prepare(self, place: Place, role: str = "") -> None:
         """Check a destination at start-up."""

@@ -1,6 +1,6 @@
 """Wrapping a handler in its thread, its middleware and its asyncio task."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from functools import partial
 from types import CoroutineType
 from typing import Any
@@ -11,37 +11,37 @@ from twisted_stream.context import Context, Middleware
 from twisted_stream.declaration.subscriber import Subscriber
 from twisted_stream.errors import ConfigError
 from twisted_stream.outcome import ACK, Outcome
-from twisted_stream.runtime.batches import realigned
+from twisted_stream.runtime.consume.batches import realigned
+from twisted_stream.runtime.consume.context_host import ContextHost
 from twisted_stream.runtime.executors import Workers
-from twisted_stream.runtime.scope import Scope
+from twisted_stream.runtime.parts import ServiceParts
 from twisted_stream.runtime.tasks import run_on_asyncio
 
 Call = Callable[..., Any]
 
 
-def invocation(
-    subscriber: Subscriber,
-    middleware: Sequence[Middleware],
-    scope: Scope,
-    workers: Workers | None,
-    loop: Any,
+def wrapped(
+    parts: ServiceParts, subscriber: Subscriber, host: ContextHost, workers: Workers | None
 ) -> tuple[Call, bool]:
     """Return what to call with a payload, and whether it takes a context too.
 
     A plain handler comes back as it is, so that an unused feature costs nothing.
     """
     call: Call = subscriber.handler
+    for wrap in parts.handler_wrappers:
+        call = wrap(subscriber, call)
     takes_context = subscriber.signature.takes_context
+    middleware = [*parts.middleware, *subscriber.options["middleware"]]
     if workers is not None:
         call = partial(workers.submit, _in_thread, call)
-    if middleware or scope.batched:
-        call = _innermost(call, takes_context, scope)
+    if middleware or host.batched:
+        call = _innermost(call, takes_context, host)
         for each in reversed(middleware):
-            call = (_batch_layer if scope.batched else _layer)(each, call)
-        call = _outermost(call, scope.batched)
+            call = (_batch_layer if host.batched else _layer)(each, call)
+        call = _outermost(call, host.batched)
         takes_context = True
-    if loop is not None:
-        call = partial(_as_task, loop, call)
+    if subscriber.options["asyncio"]:
+        call = partial(_as_task, parts.executors.event_loop(), call)
     return call, takes_context
 
 
@@ -51,9 +51,9 @@ def _in_thread(handler: Call, *args: Any) -> Any:
     return returned.result if isinstance(returned, Deferred) and returned.called else returned
 
 
-def _innermost(call: Call, takes_context: bool, scope: Scope) -> Call:
+def _innermost(call: Call, takes_context: bool, host: ContextHost) -> Call:
     async def call_next(ctx: Context, payload: Any) -> Outcome | list[Outcome]:
-        batch = list(payload) if scope.batched else None
+        batch = list(payload) if host.batched else None
         returned = call(payload, ctx) if takes_context else call(payload)
         if type(returned) is CoroutineType or isinstance(returned, Deferred):
             returned = await returned
@@ -61,9 +61,9 @@ def _innermost(call: Call, takes_context: bool, scope: Scope) -> Call:
         if returned is None or isinstance(returned, Outcome):
             return returned or ACK
         if batch is None:
-            return scope.outcome(returned, ctx._deliveries[0], ctx)
+            return host.outcome(returned, ctx._deliveries[0], ctx)
         # The handler may have sorted its list, or used it up.
-        return scope.outcomes(returned, payload if len(payload) == len(batch) else batch, ctx)
+        return host.outcomes(returned, payload if len(payload) == len(batch) else batch, ctx)
 
     return call_next
 

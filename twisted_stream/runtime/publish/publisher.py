@@ -1,37 +1,34 @@
-"""From a user's publish call to an encoded message in the outbox."""
+"""From a user's publish call to an encoded message in a sender's hands."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from twisted.internet.defer import Deferred
-
 from twisted_stream.codecs import Codec, encode
 from twisted_stream.context import Publication, PublishMiddleware, PublishOptions
-from twisted_stream.declaration.subscriber import check_names
 from twisted_stream.errors import ConfigError, StreamError
 from twisted_stream.headers import PARTITION_KEY
 from twisted_stream.interfaces import Destination, Outgoing
-from twisted_stream.plumbing.values import seconds
-from twisted_stream.runtime.outbox import DEFAULT_TIMEOUT, Outbox, Receipt
-from twisted_stream.runtime.routing import Route, Routing
+from twisted_stream.plumbing.values import check_names, seconds
+from twisted_stream.runtime.destinations import Destinations, Route
+from twisted_stream.runtime.publish.confirms import DEFAULT_TIMEOUT, Confirms, Receipt
 
 _OPTIONS = PublishOptions.__optional_keys__
 
 
-class Publisher:
+class Publishing:
     """Publishes for the service, or for one subscription, whose broker is ``home``."""
 
     def __init__(
         self,
-        routing: Routing,
-        outbox: Outbox,
+        destinations: Destinations,
+        confirms: Confirms,
         codec: Codec,
         middleware: Sequence[PublishMiddleware],
         home: str | None = None,
     ) -> None:
-        self.routing = routing
-        self._outbox = outbox
+        self.destinations = destinations
+        self._confirms = confirms
         self._codec = codec
         self._middleware = middleware
         self._home = home
@@ -42,52 +39,41 @@ class Publisher:
         payload: Any,
         options: PublishOptions,
         default_dedup_id: str | None = None,
+        passed: Publication | None = None,
     ) -> Receipt:
-        """Never raises: a mistake fails the receipt."""
+        """A publish's way out: route → middleware → encode → send → confirm.
+
+        The middleware ends by calling this again, with what it has ``passed`` on.
+        Never raises: a mistake fails the receipt.
+        """
         try:
             route = (
                 destination
                 if type(destination) is Route
-                else self.routing.route(destination, self._home)  # type: ignore[arg-type]
+                else self.destinations.route(destination, self._home)  # type: ignore[arg-type]
             )
-            if self._middleware:
+            if self._middleware and passed is None:
                 return self._through_middleware(route, payload, options, default_dedup_id)
-            return self._send(route, payload, options, default_dedup_id)
+            message = Outgoing(*encode(options.get("codec") or self._codec, payload))
+            timeout = _apply(options, message) if options else DEFAULT_TIMEOUT
+            if default_dedup_id:
+                message.default_dedup_id = default_dedup_id
+            if passed is not None and passed.optional_headers:
+                message.optional_headers = passed.optional_headers
+            return self._confirms.send(route, message, timeout)
         except StreamError as error:
             return Receipt().fail(error)
-
-    def _send(
-        self,
-        route: Route,
-        payload: Any,
-        options: PublishOptions,
-        default_dedup_id: str | None,
-        optional_headers: Mapping[str, Any] | None = None,
-    ) -> Receipt:
-        message = Outgoing(*encode(options.get("codec") or self._codec, payload))
-        timeout = _apply(options, message) if options else DEFAULT_TIMEOUT
-        if default_dedup_id:
-            message.default_dedup_id = default_dedup_id
-        if optional_headers:
-            message.optional_headers = optional_headers
-        return self._outbox.send(route, message, timeout)
 
     def _through_middleware(
         self, route: Route, payload: Any, options: PublishOptions, default_dedup_id: str | None
     ) -> Receipt:
-        def send(publication: Publication) -> Receipt:
+        def send(passed: Publication) -> Receipt:
             final = route
-            if publication.destination is not route.address:
-                final = self.routing.route(publication.destination, route.broker)
-            receipt = self._send(
-                final,
-                publication.payload,
-                {**options, "headers": publication.headers, "key": publication.key},
-                default_dedup_id,
-                publication.optional_headers,
-            )
-            receipts.append(receipt)
-            return receipt
+            if passed.destination is not route.address:
+                final = self.destinations.route(passed.destination, route.broker)
+            changed: PublishOptions = {**options, "headers": passed.headers, "key": passed.key}
+            receipts.append(self.publish(final, passed.payload, changed, default_dedup_id, passed))
+            return receipts[-1]
 
         receipts: list[Receipt] = []
         call_next: Any = send
@@ -105,7 +91,7 @@ class Publisher:
                     await receipt
 
         timeout = _timeout(options)
-        return self._outbox.follow(route, Deferred.fromCoroutine(run()), timeout)
+        return self._confirms.follow(route, run(), receipts, timeout)
 
 
 def _call(middleware: PublishMiddleware, call_next: Any, publication: Publication) -> Any:

@@ -2,29 +2,30 @@
 
 import math
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Coroutine, Generator, Sized
 from typing import Any
 
 from twisted.internet.defer import CancelledError, Deferred, succeed
-from zope.interface import implementer
+from twisted.python.failure import Failure
 
-from twisted_stream.errors import PublishTimeout, ServiceStopped, StreamError
-from twisted_stream.interfaces import ISender, Outgoing
+from twisted_stream.errors import PublishTimeout, ServiceStopped
+from twisted_stream.interfaces import Outgoing
 from twisted_stream.plumbing.waiting import Latch, Timer
-from twisted_stream.runtime.routing import Route
+from twisted_stream.runtime.destinations import Route
 from twisted_stream.runtime.tasks import await_in_any_task, in_asyncio
 
 DEFAULT_TIMEOUT = 30
 
 
 class Receipt(Deferred[None]):
-    """A publish's Deferred. It remembers its error, and whether anybody awaited it."""
+    """A publish's Deferred. It remembers whether anybody awaited it."""
 
-    error: BaseException | None = None
     awaited = False
     _in_asyncio = False
 
     message: Outgoing | None = None
+    work: Deferred[None] | None = None
+    """In place of a message, for a publish that passes through middleware."""
     route: Route
     timeout: float
     deadline: float
@@ -40,12 +41,11 @@ class Receipt(Deferred[None]):
         return self
 
     def fail(self, error: BaseException) -> "Receipt":
-        self.error = error
         self.errback(error)
         return self
 
 
-class Outbox:
+class Confirms:
     """Hands messages to their senders once opened, and fails those that take too long."""
 
     def __init__(self, reactor: Any) -> None:
@@ -53,6 +53,7 @@ class Outbox:
         self.failed: Counter[str] = Counter()
         self._now = reactor.seconds
         self._pending: dict[Outgoing, Receipt] = {}
+        self._in_middleware: dict[Receipt, Sized] = {}
         # One timer for all: a delayed call each would cost as much as the publish.
         self._sweeper = Timer(reactor, self._sweep)
         self._next_sweep = math.inf
@@ -61,34 +62,44 @@ class Outbox:
         self._emptied: Latch[None] | None = None
 
     def __len__(self) -> int:
-        return len(self._pending)
+        """How many publishes are unconfirmed."""
+        return len(self._pending) + sum(not sent for sent in self._in_middleware.values())
 
     def send(self, route: Route, message: Outgoing, timeout: float = DEFAULT_TIMEOUT) -> Receipt:
         """Fires when the broker has accepted the message. Cancelling gives up waiting."""
         if self._closed:
-            return Receipt().fail(
-                ServiceStopped(f'cannot publish to "{route.address.name}": the service has stopped')
-            )
-        receipt = Receipt(_cancel)
+            return _too_late(route)
+        receipt = self._new_receipt(route, timeout)
         receipt.message = message
-        receipt.route = route
-        receipt.timeout = timeout
-        receipt.deadline = deadline = self._now() + timeout
-        if deadline < self._next_sweep:
-            self._next_sweep = deadline
-            self._sweeper.reset(timeout)
         self._pending[message] = receipt
         message.on_finish = self._finished
         if self._open:
             _hand_over(route, message)
         return receipt
 
-    def follow(self, route: Route, work: Deferred[None], timeout: float) -> Receipt:
-        """Give work that leads to a publish the same deadline, and the same wait at a stop."""
-        stand_in = Outgoing(b"")
-        sender = _Work(work)
-        receipt = self.send(Route(route.address, route.broker, sender), stand_in, timeout)
-        work.addBoth(sender.ended, stand_in)
+    def follow(
+        self, route: Route, work: Coroutine[Any, Any, None], sent: Sized, timeout: float
+    ) -> Receipt:
+        """Give work that leads to messages, noted in ``sent``, their deadline and their wait."""
+
+        def ended(failure: Failure | None) -> None:
+            if receipt.work is not None:
+                receipt.work = None
+                receipt.callback(failure)
+
+        def forget(result: Any) -> Any:
+            del self._in_middleware[receipt]
+            self._check_emptied()
+            return result
+
+        if self._closed:
+            work.close()
+            return _too_late(route)
+        receipt = self._new_receipt(route, timeout)
+        self._in_middleware[receipt] = sent
+        receipt.work = running = Deferred.fromCoroutine(work)
+        receipt.addBoth(forget)
+        running.addBoth(ended)
         return receipt
 
     def open(self) -> None:
@@ -103,7 +114,7 @@ class Outbox:
 
     def emptied(self) -> Deferred[None]:
         """Fires when nothing that a sender has been given is unconfirmed."""
-        if not (self._open and self._pending):
+        if not (self._open and (self._pending or self._in_middleware)):
             return succeed(None)
         self._emptied = self._emptied or Latch()
         return self._emptied.wait()
@@ -111,29 +122,46 @@ class Outbox:
     def close(self) -> None:
         self._closed = True
         self._sweeper.cancel()
-        for receipt in list(self._pending.values()):
+        for receipt in self._receipts():
             name = receipt.route.address.name
             _give_up(receipt, ServiceStopped(f'the service stopped before "{name}" confirmed'))
+
+    def _new_receipt(self, route: Route, timeout: float) -> Receipt:
+        receipt = Receipt(_cancel)
+        receipt.route = route
+        receipt.timeout = timeout
+        receipt.deadline = deadline = self._now() + timeout
+        if deadline < self._next_sweep:
+            self._next_sweep = deadline
+            self._sweeper.reset(timeout)
+        return receipt
+
+    def _receipts(self) -> list[Receipt]:
+        return [*self._pending.values(), *self._in_middleware]
 
     def _finished(self, message: Outgoing, error: Exception | None) -> None:
         receipt = self._pending.pop(message)
         receipt.message = None
-        if not isinstance(receipt.route.sender, _Work):
-            (self.failed if error else self.confirmed)[receipt.route.broker] += 1
         if error is None:
+            self.confirmed[receipt.route.broker] += 1
             receipt.callback(None)
         else:
+            self.failed[receipt.route.broker] += 1
             receipt.fail(error)
-        if self._emptied is not None and not self._pending:
+        if self._emptied is not None:
+            self._check_emptied()
+
+    def _check_emptied(self) -> None:
+        if self._emptied is not None and not (self._pending or self._in_middleware):
             emptied, self._emptied = self._emptied, None
             emptied.set(None)
 
     def _sweep(self) -> None:
         now = max(self._now(), self._next_sweep)
-        late = [receipt for receipt in self._pending.values() if receipt.deadline <= now]
+        receipts = self._receipts()
+        late = [receipt for receipt in receipts if receipt.deadline <= now]
         self._next_sweep = min(
-            (receipt.deadline for receipt in self._pending.values() if receipt.deadline > now),
-            default=math.inf,
+            (receipt.deadline for receipt in receipts if receipt.deadline > now), default=math.inf
         )
         if self._next_sweep < math.inf:
             # A sweep reads every entry, so the more there are, the rarer it must be.
@@ -149,33 +177,15 @@ class Outbox:
             _give_up(receipt, PublishTimeout(f"{what}; {verdict}"))
 
 
-@implementer(ISender)
-class _Work:
-    """Stands in for a sender, in ``Outbox.follow``."""
-
-    def __init__(self, work: Deferred[None]) -> None:
-        self._work = work
-        self._withdrawn = False
-
-    def prepare(self) -> Deferred[None]:
-        return succeed(None)
-
-    def send(self, message: Outgoing) -> None:
-        """The work is already under way."""
-
-    def withdraw(self, message: Outgoing) -> None:
-        self._withdrawn = True
-        self._work.cancel()
-
-    def ended(self, result: Any, message: Outgoing) -> None:
-        if not self._withdrawn:
-            message.finish(result and result.value)
+def _too_late(route: Route) -> Receipt:
+    name = route.address.name
+    return Receipt().fail(ServiceStopped(f'cannot publish to "{name}": the service has stopped'))
 
 
 def _hand_over(route: Route, message: Outgoing) -> None:
     try:
         route.sender.send(message)
-    except StreamError as error:
+    except Exception as error:
         message.finish(error)
 
 
@@ -188,3 +198,7 @@ def _give_up(receipt: Receipt, error: Exception) -> None:
     if message is not None:
         receipt.route.sender.withdraw(message)
         message.finish(error)
+    elif (work := receipt.work) is not None:
+        receipt.work = None
+        work.cancel()
+        receipt.fail(error)

@@ -8,41 +8,38 @@ from twisted.internet.defer import Deferred, succeed
 from twisted.python.failure import Failure
 
 from twisted_stream.context import Context, PublishOptions
-from twisted_stream.declaration.subscriber import Subscriber
 from twisted_stream.errors import AccessDenied, ConfigError, NotFound, Refused
 from twisted_stream.headers import CORRELATION_ID, MESSAGE_ID, REPLY_TO
-from twisted_stream.interfaces import Delivery, Destination, IBroker, IReplyingBroker
+from twisted_stream.interfaces import Delivery, Destination, IReplyingBroker
 from twisted_stream.outcome import ACK, Outcome
 from twisted_stream.plumbing.logs import FaultLog, printable
-from twisted_stream.runtime.batches import positions
+from twisted_stream.runtime.bindings import Binding
+from twisted_stream.runtime.consume.batches import positions
+from twisted_stream.runtime.destinations import Place
 from twisted_stream.runtime.executors import Workers
-from twisted_stream.runtime.outbox import Receipt
-from twisted_stream.runtime.publishing import Publisher
-from twisted_stream.runtime.routing import Place, Route
+from twisted_stream.runtime.parts import ServiceParts
+from twisted_stream.runtime.publish.confirms import Receipt
+from twisted_stream.runtime.publish.publisher import Publishing
 from twisted_stream.runtime.tasks import ASYNCIO_ADVICE
 
 
-class Scope:
+class ContextHost:
+    """Publishes for one subscriber's calls, and sends what they return as replies."""
+
     def __init__(
-        self,
-        subscriber: Subscriber,
-        source: Place,
-        broker: IBroker,
-        reply_route: Route | None,
-        publisher: Publisher,
-        workers: Workers | None,
-        state: Any,
-        log: FaultLog,
+        self, parts: ServiceParts, binding: Binding, workers: Workers | None, log: FaultLog
     ) -> None:
+        subscriber, destinations = binding.subscriber, parts.destinations
         self.name = subscriber.name
-        self.source = source.address
-        self.state = state
-        self.batched = subscriber.batch is not None
+        self.source = binding.source.address
+        self.state = parts.state
+        self.batched = subscriber.batched
         self._subscriber = subscriber
-        self._home = source.broker
-        self._replying = IReplyingBroker(broker, None)
-        self._reply_route = reply_route
-        self._publisher = publisher
+        self._home = home = binding.source.broker
+        self._replying = IReplyingBroker(destinations.brokers[home], None)
+        self._reply_route = destinations.route_to(binding.reply_to) if binding.reply_to else None
+        middleware = [*subscriber.options["publish_middleware"], *parts.publish_middleware]
+        self._publisher = Publishing(destinations, parts.confirms, parts.codec, middleware, home)
         self._workers = workers
         self._log = log
 
@@ -82,7 +79,10 @@ class Scope:
         if request is None:
             raise ConfigError("a middleware replaced this item of the batch, so it has no reply")
         headers = request.headers
-        options: PublishOptions = {"key": request.key or None, "codec": self._subscriber.codec}
+        options: PublishOptions = {
+            "key": request.key or None,
+            "codec": self._subscriber.options["codec"],
+        }
         reply_to = headers.get(REPLY_TO)
         asker = reply_to if self._replying and _is_address(reply_to) else None
         correlation_id = headers.get(CORRELATION_ID, headers.get(MESSAGE_ID) if asker else None)
@@ -99,14 +99,13 @@ class Scope:
 
     def _answer(self, asker: str, reply: Any, options: PublishOptions, ctx: Context) -> None:
         assert self._replying is not None
-        route = self._publisher.routing.route_to(
+        route = self._publisher.destinations.route_to(
             Place(self._replying.reply_address(asker), self._home)
         )
         receipt = self._publisher.publish(route, reply, options)
 
         def gone(failure: Failure) -> None:
             failure.trap(NotFound, AccessDenied, Refused)
-            receipt.error = None
             self._log.warn(
                 "{subscriber}: the requester cannot be reached, so its reply is dropped: {error}",
                 error=printable(failure.value),
@@ -133,7 +132,7 @@ def _track(ctx: Context, receipt: Receipt) -> Receipt:
     receipts = ctx._publishes
     if receipts is None:
         ctx._publishes = [receipt]
-    elif receipts[-1].called and receipts[-1].result is None and not receipts[-1].error:
+    elif receipts[-1].called and receipts[-1].result is None:
         receipts[-1] = receipt
     else:
         receipts.append(receipt)
@@ -144,7 +143,7 @@ def await_publishes(ctx: Context, done: Callable[[Failure | None], None]) -> Non
     """Call ``done`` once a finished handler's publishes have ended, with any failure.
 
     That covers callbacks added to them, and what those publish. A failure that the handler
-    itself caught does not count.
+    caught, by an ``await`` or an errback, does not count, however soon or late it came.
     """
     _PublishWait(ctx, done).go_on()
 
@@ -164,17 +163,13 @@ class _PublishWait:
         receipts, self._ctx._publishes = self._ctx._publishes or (), None
         for receipt in receipts:
             self._left += 1
-            is_over = receipt.called and not receipt.paused
-            caught = is_over and (receipt.awaited or not isinstance(receipt.result, Failure))
-            receipt.addBoth(self._ended, receipt, not caught)
+            # An await leaves a failure in place if it was there already.
+            receipt.addBoth(self._ended, receipt.awaited and receipt.called and not receipt.paused)
         self._left -= 1
         if not self._left:
             self._done(self._first_failure)
 
-    def _ended(self, result: object, receipt: Receipt, counts: bool) -> None:
-        if counts and self._first_failure is None:
-            if isinstance(result, Failure):
-                self._first_failure = result
-            elif receipt.error is not None:
-                self._first_failure = Failure(receipt.error)
+    def _ended(self, result: object, caught: bool) -> None:
+        if isinstance(result, Failure) and not caught:
+            self._first_failure = self._first_failure or result
         self.go_on()

@@ -13,26 +13,28 @@ from twisted_stream.interfaces import Destination, IReplyingBroker
 from twisted_stream.message import Message
 from twisted_stream.plumbing.values import seconds
 from twisted_stream.plumbing.waiting import Latch, Timer
-from twisted_stream.runtime.outbox import DEFAULT_TIMEOUT
-from twisted_stream.runtime.publishing import Publisher
-from twisted_stream.runtime.routing import Route, Routing
+from twisted_stream.runtime.destinations import Destinations, Route
+from twisted_stream.runtime.publish.confirms import DEFAULT_TIMEOUT
+from twisted_stream.runtime.publish.publisher import Publishing
 
 
 class Requests:
-    def __init__(self, reactor: Any, random: Random, routing: Routing) -> None:
+    """Sends requests, and matches each reply to the one that waits for it."""
+
+    def __init__(self, reactor: Any, random: Random, destinations: Destinations) -> None:
         self._reactor = reactor
-        self._routing = routing
+        self._destinations = destinations
         self._ids = map(f"{random.getrandbits(64):016x}-{{}}".format, count())
         self._replies: dict[str, Latch[Message]] = {}
         self._closed = False
 
     async def ask(
-        self, publisher: Publisher, destination: Destination, payload: Any, options: PublishOptions
+        self, publisher: Publishing, destination: Destination, payload: Any, options: PublishOptions
     ) -> Message:
-        route = self._routing.route(destination)
+        route = self._destinations.route(destination)
         name = route.address.name
         timeout = seconds("timeout", options.get("timeout", DEFAULT_TIMEOUT), zero=False)
-        if not IReplyingBroker.providedBy(self._routing.brokers[route.broker]):
+        if not IReplyingBroker.providedBy(self._destinations.brokers[route.broker]):
             raise ConfigError(f'cannot request from "{name}": request/reply needs an AMQP broker')
         if self._closed:
             raise ServiceStopped(f'cannot request from "{name}": the service has stopped')
@@ -62,13 +64,13 @@ class Requests:
 
     async def _send(
         self,
-        publisher: Publisher,
+        publisher: Publishing,
         route: Route,
         payload: Any,
         options: PublishOptions,
         correlation_id: str,
     ) -> None:
-        broker: Any = self._routing.brokers[route.broker]
+        broker: Any = self._destinations.brokers[route.broker]
         reply_to = await broker.reply_queue(self._on_reply)
         headers = {
             **(options.get("headers") or {}),

@@ -12,7 +12,7 @@ from twisted_stream.declaration.hooks import Hook, HookPoint
 from twisted_stream.errors import ConfigError, StreamError
 from twisted_stream.plumbing.logs import describe
 from twisted_stream.plumbing.waiting import within
-from twisted_stream.runtime.shared import Shared
+from twisted_stream.runtime.parts import ServiceParts
 from twisted_stream.runtime.tasks import ASYNCIO_ADVICE, needs_asyncio, run_on_asyncio
 
 LEAST_TIME = 2
@@ -21,9 +21,11 @@ LEAST_TIME = 2
 _log = Logger("twisted_stream.runtime")
 
 
-class Lifecycle:
-    def __init__(self, shared: Shared, service: object) -> None:
-        self._shared = shared
+class HookRunner:
+    """Runs the hooks of one service, each within its time."""
+
+    def __init__(self, parts: ServiceParts, service: object) -> None:
+        self._parts = parts
         self._service = service
         self._suspended: list[tuple[Hook, Any]] = []
 
@@ -53,7 +55,7 @@ class Lifecycle:
             await self._run_in_time(hook, lambda _, it=generator: _advance(it), deadline)
 
     async def _run_in_time(self, hook: Hook, step: Callable[..., Any], deadline: float) -> None:
-        reactor = self._shared.reactor
+        reactor = self._parts.reactor
         allowed = max(LEAST_TIME, deadline - reactor.seconds())
         try:
             if not await within(reactor, allowed, Deferred.fromCoroutine(self._run(hook, step))):
@@ -63,7 +65,7 @@ class Lifecycle:
 
     async def _run(self, hook: Hook, step: Callable[[Hook], Any]) -> Any:
         if hook.asyncio:
-            loop = self._shared.executors.event_loop()
+            loop = self._parts.executors.event_loop()
             try:
                 return await run_on_asyncio(loop, step(hook))
             except asyncio.CancelledError:

@@ -1,0 +1,192 @@
+"""One subscription's life, as a machine of named states.
+
+new → opening → open → taking ⇄ (pausing → paused) → draining → finishing → closing → stopped
+
+A stop is allowed in every state. From those before ``taking`` it goes straight to ``closing``.
+"""
+
+from collections.abc import Sequence
+from enum import Enum, auto
+
+from twisted.application.service import Service
+from twisted.internet.defer import Deferred, maybeDeferred
+from twisted.logger import Logger
+from twisted.python.failure import Failure
+from zope.interface import implementer
+
+from twisted_stream.errors import BrokerError, ConfigError
+from twisted_stream.interfaces import Delivery, IRecipient, ISubscription
+from twisted_stream.plumbing.waiting import Latch, Timer, within
+from twisted_stream.runtime.bindings import Binding
+from twisted_stream.runtime.consume.pipeline import Pipeline
+from twisted_stream.runtime.parts import ServiceParts
+from twisted_stream.runtime.stats import Stats
+
+_log = Logger("twisted_stream.runtime")
+
+
+class State(Enum):
+    NEW = auto()
+    OPENING = auto()
+    """The broker is finding the source."""
+    OPEN = auto()
+    """It waits for the service's other subscriptions."""
+    TAKING = auto()
+    PAUSING = auto()
+    """Intake is off, but messages may be on their way."""
+    PAUSED = auto()
+    DRAINING = auto()
+    """As ``PAUSING``, for a stop."""
+    FINISHING = auto()
+    """Calls and copies are running out."""
+    CLOSING = auto()
+    STOPPED = auto()
+
+
+_STARTING = {State.NEW, State.OPENING, State.OPEN}
+_WORKING = {State.TAKING, State.PAUSING, State.PAUSED}
+
+
+@implementer(IRecipient)
+class Consumer(Service):
+    """Turns a broker's subscription on and off. Its ``Pipeline`` carries the messages."""
+
+    _subscription: ISubscription | None = None
+    _pipeline: Pipeline | None = None
+
+    def __init__(self, parts: ServiceParts, binding: Binding) -> None:
+        self.name: str = binding.name
+        self.binding = binding
+        self.capacity = binding.subscriber.capacity
+        self.max_attempts = binding.subscriber.options["max_attempts"]
+        self.dead_letter = binding.dead_letter.address if binding.dead_letter else None
+        self.stats = Stats()
+        self.state = State.NEW
+        self.paused = False
+        """What the user has asked for, which the state follows as soon as it can."""
+        self._parts = parts
+        self._finished: Latch[None] = Latch()
+        self._finish_check = Timer(parts.reactor, self._check_finished)
+
+    async def open(self) -> None:
+        """Check the addresses and the options against the broker, and take nothing yet."""
+        parts, binding = self._parts, self.binding
+        if self.state is not State.NEW:
+            return
+        self.state = State.OPENING
+        try:
+            if binding.subscriber.options["asyncio"]:
+                parts.executors.event_loop()
+            if binding.dead_letter:
+                await parts.destinations.prepare(binding.dead_letter, "dead_letter: ")
+            broker = parts.destinations.brokers[binding.source.broker]
+            self._subscription = broker.subscribe(binding.source.address, self)
+            capabilities = await self._subscription.open()
+            self._pipeline = Pipeline(parts, binding, capabilities, self.stats, self._progressed)
+        except (ConfigError, BrokerError) as error:
+            error.args = binding.subscriber.mistake(error).args
+            raise
+        self.state = State.OPEN
+
+    def startService(self) -> None:
+        assert self._pipeline is not None
+        super().startService()  # type: ignore[no-untyped-call]
+        self.state = State.PAUSED
+        self._pipeline.announce()
+        self._follow_pause()
+
+    def set_paused(self, paused: bool) -> None:
+        self.paused = paused
+        self._follow_pause()
+
+    def begin_stop(self) -> None:
+        """Stop intake, and hand back what has not started."""
+        if self.state in _STARTING:
+            self.state = State.CLOSING
+            self._finished.set(None)
+        elif self.state in _WORKING:
+            assert self._pipeline is not None
+            was, self.state = self.state, State.DRAINING
+            if was is State.TAKING:
+                self._drain()
+            elif was is State.PAUSED:
+                self.state = State.FINISHING
+            self._pipeline.begin_stop()
+
+    async def finish_stop(self, deadline: float) -> None:
+        """Let handlers finish until ``deadline``, cancel the rest, and close. Never fails."""
+        reactor, pipeline = self._parts.reactor, self._pipeline
+        in_time = await within(reactor, deadline - reactor.seconds(), self._finished.wait())
+        if pipeline is not None and not in_time:
+            await pipeline.cancel_stragglers()
+        self.state = State.CLOSING
+        if self._subscription is not None:
+            closing = maybeDeferred(self._subscription.close, deadline - reactor.seconds())
+            await closing.addErrback(self._misbehaved)
+        if pipeline is not None:
+            await pipeline.close(deadline)
+        self._finish_check.cancel()
+        self.state = State.STOPPED
+        self.stopService()  # type: ignore[no-untyped-call]
+
+    def abandon(self) -> None:
+        if self._pipeline is not None:
+            self._pipeline.abandon()
+
+    def problem(self) -> str | None:
+        if self.state not in _STARTING | _WORKING:
+            return "draining" if self.running else "stopped"
+        problem = self._subscription.problem() if self._subscription else None
+        if problem or self._pipeline is None or self.state in _STARTING:
+            return problem or "starting"
+        return self._pipeline.problem()
+
+    def demand(self) -> tuple[int, int] | None:
+        return None if self._pipeline is None else self._pipeline.demand()
+
+    def deliver(self, deliveries: Sequence[Delivery], at_risk: bool = False) -> None:
+        assert self._pipeline is not None
+        self._pipeline.advance(deliveries, at_risk)
+
+    def lose(self, deliveries: Sequence[Delivery]) -> None:
+        assert self._pipeline is not None
+        self._pipeline.lose(deliveries)
+
+    def _follow_pause(self) -> None:
+        if self.state not in _WORKING:
+            return
+        assert self._subscription is not None and self._pipeline is not None
+        if self.paused and self.state is State.TAKING:
+            self.state = State.PAUSING
+            self._drain()
+        elif not self.paused and self.state is State.PAUSED:
+            self.state = State.TAKING
+            self._subscription.resume()
+        self._pipeline.set_paused(self.paused)
+
+    def _drain(self) -> None:
+        assert self._subscription is not None
+        draining: Deferred[None] = maybeDeferred(self._subscription.drain)
+        draining.addErrback(self._misbehaved).addCallback(self._drained)
+
+    def _drained(self, _: object) -> None:
+        if self.state is State.PAUSING:
+            self.state = State.PAUSED
+            self._follow_pause()
+        elif self.state is State.DRAINING:
+            self.state = State.FINISHING
+            self._progressed()
+
+    def _progressed(self) -> None:
+        assert self._subscription is not None
+        self._subscription.refill()
+        if self.state is State.FINISHING:
+            # Not now: progress is also reported midway through settling a batch.
+            self._finish_check.ensure(0)
+
+    def _check_finished(self) -> None:
+        if self._pipeline is not None and self._pipeline.is_idle:
+            self._finished.set(None)
+
+    def _misbehaved(self, failure: Failure) -> None:
+        _log.failure("{subscriber}: its subscription failed to stop", failure, subscriber=self.name)

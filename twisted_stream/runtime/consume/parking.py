@@ -1,0 +1,69 @@
+"""Deliveries that are held for a wait or a copy, outside the slots and the credit."""
+
+from collections.abc import Callable, Coroutine, Iterable
+from random import Random
+from typing import Any
+
+from twisted.internet.defer import CancelledError, Deferred, DeferredList
+from twisted.python.failure import Failure
+
+from twisted_stream.interfaces import Delivery
+from twisted_stream.plumbing.logs import FaultLog
+from twisted_stream.plumbing.retrying import Retrier
+from twisted_stream.runtime.stats import Stats
+
+
+class Parking:
+    """Runs the work that each parked delivery waits for, and counts what is held."""
+
+    def __init__(
+        self,
+        reactor: Any,
+        random: Random,
+        stats: Stats,
+        log: FaultLog,
+        on_unparked: Callable[[], None],
+    ) -> None:
+        self.retrier = Retrier(reactor, random)
+        """For the work's waits, which a stop cuts short."""
+        self.bytes = 0
+        self._stats = stats
+        self._log = log
+        self._on_unparked = on_unparked
+        self._parked: dict[Delivery, Deferred[bool]] = {}
+
+    def park(
+        self,
+        delivery: Delivery,
+        work: Coroutine[Any, Any, bool],
+        on_failed: Callable[[Delivery], None] | None = None,
+    ) -> Deferred[bool]:
+        """Fires with the work's result, or with ``False`` if it fails or is given up."""
+
+        def failed(failure: Failure) -> bool:
+            if not failure.check(CancelledError):
+                self._log.error("{subscriber}: could not settle a message", failure)
+            if on_failed is not None:
+                on_failed(delivery)
+            return False
+
+        def unpark(result: bool) -> bool:
+            del self._parked[delivery]
+            self._stats.parked -= 1
+            self.bytes -= len(delivery.body)
+            self._on_unparked()
+            return result
+
+        parked = self._parked[delivery] = Deferred.fromCoroutine(work)
+        self._stats.parked += 1
+        self.bytes += len(delivery.body)
+        return parked.addErrback(failed).addCallback(unpark)
+
+    def give_up(self, deliveries: Iterable[Delivery]) -> None:
+        for delivery in deliveries:
+            if delivery in self._parked:
+                self._parked[delivery].cancel()
+
+    def emptied(self) -> Deferred[Any]:
+        """Fires when all that is parked now has left. Cancelling gives it up."""
+        return DeferredList(list(self._parked.values()))
