@@ -51,8 +51,8 @@ class ScriptedDelivery(Delivery):
         self.body = self.stored.body
         self._headers = {"partition-key": self.stored.key}
 
-    def broker_attempt(self):
-        return self.count
+    def returns(self):
+        return self.count - 1
 
     def retry_is_counted(self):
         return self.broker.style != "classic"

@@ -1,16 +1,12 @@
 """A message that a receiver link has delivered, and its dispositions."""
 
-from typing import Any
-
 from twisted_stream.amqp import native, sections
 from twisted_stream.amqp.dialects.generic import Source
 from twisted_stream.amqp.encoding import AmqpMessage
 from twisted_stream.amqp.native import ACCEPTED, settle, update
 from twisted_stream.amqp.sections import split
-from twisted_stream.headers import RETRY_COUNT
+from twisted_stream.headers import read_count
 from twisted_stream.interfaces import Delivery
-
-_RETRY_COUNT = RETRY_COUNT.encode()
 
 
 class Ledger:
@@ -28,18 +24,17 @@ class Ledger:
 class AmqpDelivery(AmqpMessage, Delivery):
     """Counts its attempts, and settles by a disposition."""
 
-    _attempt = 0
+    _returns = -1
 
     def __init__(self, ledger: Ledger, encoded: bytes) -> None:
         self._ledger = ledger
         self.encoded = encoded
         self.body_at, self.body = split(encoded)
 
-    def broker_attempt(self) -> int:
-        if not self._attempt:
-            copies = self.headers.get(RETRY_COUNT) if self.mentions(_RETRY_COUNT) else None
-            self._attempt = _count(copies) + self.envelope().message.delivery_count + 1
-        return self._attempt
+    def returns(self) -> int:
+        if self._returns < 0:
+            self._returns = self.envelope().message.delivery_count
+        return self._returns
 
     def retry_is_counted(self) -> bool:
         if not self._ledger.source.counts_retries:
@@ -48,13 +43,15 @@ class AmqpDelivery(AmqpMessage, Delivery):
             self.body_at >= 0 and sections.has_header(self.encoded)
         )
 
-    def near_broker_limit(self) -> bool:
+    def is_worn(self) -> bool:
         source = self._ledger.source
         if not (source.discards and self.mentions(source.returns_annotation)):
             return source.discards and not source.delivery_limit
         # Half, since crashes and lost connections count too, and give no chance to copy.
         near = ((source.delivery_limit or 0) + 1) // 2
-        return _count(self.metadata["annotations"].get(source.returns_annotation.decode())) >= near
+        return (
+            read_count(self.metadata["annotations"].get(source.returns_annotation.decode())) >= near
+        )
 
     def accept(self) -> None:
         self.dispose(ACCEPTED)
@@ -82,12 +79,3 @@ class AmqpDelivery(AmqpMessage, Delivery):
             settle(pointer)
         if self.on_settled is not None:
             self.on_settled()
-
-
-def _count(value: Any) -> int:
-    """Anybody can set these, so what is not a count is none."""
-    try:
-        number = int(value)
-    except (TypeError, ValueError, OverflowError):
-        return 0
-    return number if 0 <= number < 2**31 else 0

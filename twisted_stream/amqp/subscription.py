@@ -72,8 +72,9 @@ class AmqpSubscription:
             return
         more = held = 0
         if self._taking and (demand := self._consumer.demand()):
-            held, vacancies = demand
-            more = credit_to_grant(self._credit, held, native.credit(link.pointer), vacancies)
+            held, vacancies, window = demand
+            credit = min(self._credit, window)
+            more = credit_to_grant(credit, held, native.credit(link.pointer), vacancies)
         if more:
             native.grant(link.pointer, more)
         if more or not held:
@@ -123,6 +124,8 @@ class AmqpSubscription:
         self.capabilities = Capabilities(
             batch_wait=seconds("batch_wait", self._address.batch_wait),
             rejects=True,
+            counts_retries=source.counts_retries and not source.returns_annotation,
+            keeps_rejected=not source.discards,
             at_most_once=self._at_most_once,
             copy_target=copy,
             delivery_limit=source.delivery_limit,
@@ -150,9 +153,7 @@ class AmqpSubscription:
             if self._at_most_once:
                 for delivery in deliveries:
                     delivery.accept()
-            # With a limit of zero a copy would be at the limit too.
-            source = ledger.source
-            self._consumer.deliver(deliveries, source.discards and bool(source.delivery_limit))
+            self._consumer.deliver(deliveries)
         if self._drained is not None and link.alive and native.credit(link.pointer) <= 0:
             self._drained.set(None)
 

@@ -85,8 +85,8 @@ class SqsDelivery(Delivery):
     def metadata(self) -> Mapping[str, Any]:
         return self._system
 
-    def broker_attempt(self) -> int:
-        return int(self._system.get("ApproximateReceiveCount", 1))
+    def returns(self) -> int:
+        return int(self._system.get("ApproximateReceiveCount", 1)) - 1
 
     def accept(self) -> None:
         self._leases.delete(self)

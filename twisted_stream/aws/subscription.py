@@ -88,9 +88,9 @@ class SqsSubscription:
             self._flush.ensure(0)
         if demand is None or leases.unconfirmed >= MAX_UNCONFIRMED:
             return
-        held, vacancies = demand
+        held, vacancies, window = demand
         while self._taking and len(self._polls) < self._allowed_polls:
-            room = self._recipient.capacity + self._ahead(leases) - held - self._asked
+            room = min(window, self._recipient.capacity + self._ahead(leases)) - held - self._asked
             count = messages_to_ask(room, vacancies, self._asked)
             if not count or self._next_poll.is_set:
                 break

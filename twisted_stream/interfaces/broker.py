@@ -22,24 +22,33 @@ class Capabilities:
 
     batch_wait: float
     delays: bool = False
-    """The broker holds a retried message back by itself."""
+    """``retry(delay)`` counts the attempt and keeps the delay, so a failure needs no copy."""
+    counts_retries: bool = False
+    """``retry(0)`` is this broker's own way to say ``Outcome.retry()``."""
     rejects: bool = False
     """``reject`` applies a policy on the broker. If not, it deletes."""
+    keeps_rejected: bool | None = True
+    """Whether that policy is seen to keep a message, at the limit too. ``None`` if unknown."""
     ordered: bool = False
     """Messages of one key must be handled in order."""
     at_most_once: bool = False
     """Deliveries arrive settled."""
     copy_target: Address | None = None
-    """Where a copy reaches this subscription and no other."""
+    """Where a copy is known to reach this subscription and no other."""
+    copy_delay: float = 0
+    """The longest ``delay`` that the broker will keep for such a copy."""
     redrive_target: Address | None = None
-    """Where the broker moves a message after ``redrive_after`` deliveries."""
+    """The source's own dead-letter queue, which stands in for a ``dead_letter``."""
     redrive_after: int | None = None
+    """After this many deliveries, the broker itself moves a message there."""
     delivery_limit: int | None = None
     """After about this many returns, even untried ones, the broker moves or discards a message."""
     release_reorders: bool = False
     """A released message goes to the back; one left unsettled at ``close`` keeps its place."""
     backlog: int | None = None
     """About how many messages were waiting at ``open``, where the broker says."""
+    risks: tuple[str, ...] = ()
+    """Each of the source's settings under which the broker could discard a message."""
 
 
 class IRecipient(Interface):
@@ -50,14 +59,25 @@ class IRecipient(Interface):
     max_attempts: int | None = Attribute("The user's cap, if any.")
     dead_letter: Address | None = Attribute("The user's target, which exists by ``open``.")
 
-    def demand() -> tuple[int, int] | None:
-        """Return (messages held, messages that idle slots could start), or ``None`` if full."""
+    def demand() -> tuple[int, int, int] | None:
+        """Return (held, vacancies, window), or ``None`` if it can take no more.
 
-    def deliver(deliveries: Sequence[Delivery], at_risk: bool = False) -> None:
+        These count messages: those that it holds, those that idle slots could start, and the
+        most that may be held and asked for together, whatever the source's own limit allows.
+        """
+
+    def has_room() -> bool:
+        """Whether it is under its bound in bytes. If not, leave what arrives unread if possible."""
+
+    def deliver(deliveries: Sequence[Delivery], fresh: bool = False) -> None:
         """Take deliveries, in the broker's order. Some may be settled before this returns.
 
-        ``at_risk`` says that some may be ``near_broker_limit``.
+        ``fresh`` spares a look at each: it promises that none has been delivered before, has an
+        expiry, or has a header that begins with ``headers.KIT_PREFIX``.
         """
+
+    def adapt(capabilities: Capabilities) -> None:
+        """The source's facts have changed since ``open``. Raises ``ConfigError`` to refuse them."""
 
     def lose(deliveries: Sequence[Delivery]) -> None:
         """These unsettled deliveries have just been marked ``lost``."""

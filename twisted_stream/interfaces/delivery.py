@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from twisted_stream.headers import RETRY_COUNT, read_count
 from twisted_stream.message import Headers, Message
 
 
@@ -29,19 +30,32 @@ class Delivery(Message):
 
     @property
     def attempt(self) -> int:
-        return self.broker_attempt() + self.reruns
+        return self.copied_attempts() + self.returns() + 1 + self.reruns
 
-    def broker_attempt(self) -> int:
-        """Which attempt this is, from 1, by what the message and the broker say."""
+    @property
+    def expires_at(self) -> float | None:
+        """When the message stops being worth handling, in seconds since the epoch."""
+        return None
+
+    def copied_attempts(self) -> int:
+        """The attempts that were made before this copy of the message."""
+        return read_count(self.header(RETRY_COUNT))
+
+    def returns(self) -> int:
+        """How many earlier deliveries of this copy the broker counts as attempts."""
         raise NotImplementedError
+
+    def crashes(self) -> int:
+        """How many earlier deliveries of this copy may have ended with their process."""
+        return self.returns()
+
+    def is_worn(self) -> bool:
+        """Whether it needs a fresh copy: more returns could discard it, or would go uncounted."""
+        return False
 
     def retry_is_counted(self) -> bool:
         """Whether the delivery that follows ``retry`` will show a higher attempt."""
         return True
-
-    def near_broker_limit(self) -> bool:
-        """Whether handing the message back again risks the broker discarding it."""
-        return False
 
     def accept(self) -> None:
         """Remove the message."""
@@ -54,6 +68,10 @@ class Delivery(Message):
     def reject(self) -> None:
         """Leave the message to the broker's dead-letter policy; where it has none, remove it."""
         raise NotImplementedError
+
+    def expire(self) -> None:
+        """Have the broker treat the message as expired."""
+        self.reject()
 
     def release(self) -> None:
         """Hand the message back untried."""

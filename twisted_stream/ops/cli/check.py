@@ -65,11 +65,17 @@ class _Abstainer:
     max_attempts: int | None = None
     dead_letter: Address | None = None
 
-    def demand(self) -> tuple[int, int] | None:
+    def demand(self) -> tuple[int, int, int] | None:
         return None
 
-    def deliver(self, deliveries: Sequence[Delivery], at_risk: bool = False) -> None:
+    def deliver(self, deliveries: Sequence[Delivery], fresh: bool = False) -> None:
         raise AssertionError("a message arrived unasked")
+
+    def has_room(self) -> bool:
+        return True
+
+    def adapt(self, capabilities: Capabilities) -> None:
+        """One pass goes by the facts that it began with."""
 
     def lose(self, deliveries: Sequence[Delivery]) -> None:
         """It holds none."""

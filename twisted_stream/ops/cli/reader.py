@@ -148,14 +148,14 @@ class Reader:
             self.cut_short(Unavailable("the broker did not confirm the last settlements"))
         await self._subscription.close()
 
-    def demand(self) -> tuple[int, int] | None:
+    def demand(self) -> tuple[int, int, int] | None:
         room = 0 if self.error else self._wanted - len(self._waiting)
         if self._exact_backlog is not None:
             room = min(room, self._exact_backlog - self.received)
         room = max(0, room)
-        return self.capacity - room, room
+        return self.capacity - room, room, self.capacity
 
-    def deliver(self, deliveries: Sequence[Delivery], at_risk: bool = False) -> None:
+    def deliver(self, deliveries: Sequence[Delivery], fresh: bool = False) -> None:
         for delivery in deliveries:
             self.received += 1
             self._arrivals[delivery] = None
@@ -170,6 +170,12 @@ class Reader:
                 self._quiet_since = self._now()
         self._subscription.refill()
         self._news.set(None)
+
+    def has_room(self) -> bool:
+        return True
+
+    def adapt(self, capabilities: Capabilities) -> None:
+        """One pass goes by the facts that it began with."""
 
     def lose(self, deliveries: Sequence[Delivery]) -> None:
         why = self._subscription.problem() or "their leases ran out"

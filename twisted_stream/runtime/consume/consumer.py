@@ -15,7 +15,7 @@ from twisted.python.failure import Failure
 from zope.interface import implementer
 
 from twisted_stream.errors import BrokerError, ConfigError
-from twisted_stream.interfaces import Delivery, IRecipient, ISubscription
+from twisted_stream.interfaces import Capabilities, Delivery, IRecipient, ISubscription
 from twisted_stream.plumbing.waiting import Latch, Timer, within
 from twisted_stream.runtime.bindings import Binding
 from twisted_stream.runtime.consume.pipeline import Pipeline
@@ -141,12 +141,18 @@ class Consumer(Service):
             return problem or "starting"
         return self._pipeline.problem()
 
-    def demand(self) -> tuple[int, int] | None:
+    def demand(self) -> tuple[int, int, int] | None:
         return None if self._pipeline is None else self._pipeline.demand()
 
-    def deliver(self, deliveries: Sequence[Delivery], at_risk: bool = False) -> None:
+    def deliver(self, deliveries: Sequence[Delivery], fresh: bool = False) -> None:
         assert self._pipeline is not None
-        self._pipeline.advance(deliveries, at_risk)
+        self._pipeline.advance(deliveries, fresh)
+
+    def has_room(self) -> bool:
+        return True
+
+    def adapt(self, capabilities: Capabilities) -> None:
+        pass
 
     def lose(self, deliveries: Sequence[Delivery]) -> None:
         assert self._pipeline is not None

@@ -66,12 +66,12 @@ class Pipeline:
         self._advancing = False
         self._was_full = False
 
-    def advance(self, arrived: Sequence[Delivery] = (), at_risk: bool = False) -> None:
+    def advance(self, arrived: Sequence[Delivery] = (), fresh: bool = False) -> None:
         """A delivery's way: receive → decode → wait in line → admit → call → decide → settle."""
         line = self._line
         if arrived:
             self._reporter.arrived(arrived[0])
-            if at_risk:
+            if not fresh and self._policy.capabilities.delivery_limit:
                 arrived = self._settler.rescue(arrived)
             if self._keeps_arrivals:
                 line.add(arrived, decode_all(arrived, self._decode))
@@ -97,7 +97,7 @@ class Pipeline:
         self._parking.give_up(deliveries)
         self.advance()
 
-    def demand(self) -> tuple[int, int] | None:
+    def demand(self) -> tuple[int, int, int] | None:
         was_full, self._was_full = self._was_full, self._is_full
         if self._was_full:
             if not was_full:
@@ -108,7 +108,7 @@ class Pipeline:
         # While a slot idles, one key's long queue must not keep other keys at the broker.
         if line.blocked and not (vacancies and self._can_set_more_aside()):
             held += line.blocked
-        return held, vacancies
+        return held, vacancies, 2**31
 
     def problem(self) -> str | None:
         if not self._is_full:

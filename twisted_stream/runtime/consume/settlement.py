@@ -113,7 +113,7 @@ class Settler:
     def hand_back(self, deliveries: Iterable[Delivery]) -> None:
         """Return deliveries that have no result."""
         for delivery in deliveries:
-            if self._retry_route is not None and not delivery.lost and delivery.near_broker_limit():
+            if self._retry_route is not None and not delivery.lost and delivery.is_worn():
                 self._park(delivery, self._release_by_copy(delivery))
             else:
                 self._release(delivery)
@@ -122,7 +122,7 @@ class Settler:
         """Replace with copies those that a few more crashes would lose. Returns the others."""
         if self._retry_route is None:
             return deliveries
-        endangered = dict.fromkeys(each for each in deliveries if each.near_broker_limit())
+        endangered = dict.fromkeys(each for each in deliveries if each.is_worn())
         self.hand_back(endangered)
         return [each for each in deliveries if each not in endangered]
 
@@ -168,7 +168,7 @@ class Settler:
     async def _retry(self, delivery: Delivery, delay: float) -> bool:
         if delay:
             await self._retrier.pause(delay)
-        by_copy = not delivery.retry_is_counted() or delivery.near_broker_limit()
+        by_copy = not delivery.retry_is_counted() or delivery.is_worn()
         if delivery.lost or not (by_copy and await self._requeue(delivery, failed=True)):
             delivery.retry(0)
         return True
@@ -200,7 +200,7 @@ class Settler:
                 )
                 raise error
             self._log.warn("{subscriber}: a retry copy failed: {error}", error=str(error))
-            if not delivery.near_broker_limit():
+            if not delivery.is_worn():
                 raise error
 
         try:
