@@ -17,6 +17,7 @@ from twisted_stream.interfaces import Outgoing
 MARKER = "ruststream-payload-encoding"
 TEN = {f"h{number}": "x" for number in range(10)}
 BODIES = [b"\0", "\uffff".encode(), bytes(range(256)), b"", "😀".encode(), b"aGk=", b"=", b" \r\n"]
+AUTOMATIC = ("content-type", "message-id")
 
 
 def string(value, data_type="String"):
@@ -37,7 +38,7 @@ class ConsumerCase(ScriptedCase):
         @app.subscriber(source, **options)
         def read(body: bytes, ctx: Context):
             self.got.append(
-                (body, {k: v for k, v in ctx.message.headers.items() if k != "content-type"})
+                (body, {k: v for k, v in ctx.message.headers.items() if k not in AUTOMATIC})
             )
             return outcome
 

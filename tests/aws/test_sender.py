@@ -161,7 +161,7 @@ class LimitTests(SenderCase):
 
     def test_content_type_yields_to_ten_headers(self):
         self.finish(self.publish("orders", {}))
-        self.assertEqual(list(self.attributes()), ["content-type"])
+        self.assertEqual(list(self.attributes()), ["content-type", "message-id"])
         self.finish(self.publish("orders", {}, headers=TEN))
         self.assertEqual(self.attributes().keys(), TEN.keys())
 
@@ -191,6 +191,7 @@ class LimitTests(SenderCase):
                 k: tuple(sorted(v.values())) for k, v in self.attributes(destination.name).items()
             }
             sent.pop("content-type", None)
+            del sent["message-id"]
             self.assertEqual(
                 sent,
                 {

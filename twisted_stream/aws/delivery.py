@@ -7,7 +7,7 @@ import msgspec
 from twisted.internet.task import LoopingCall
 
 from twisted_stream.aws.encoding import read_entry, read_headers
-from twisted_stream.headers import PARTITION_KEY
+from twisted_stream.headers import KIT_PREFIX, MESSAGE_ID, PARTITION_KEY
 from twisted_stream.interfaces import Delivery
 from twisted_stream.message import Headers
 
@@ -70,7 +70,8 @@ class SqsDelivery(Delivery):
 
     @property
     def id(self) -> str | None:
-        return self.stable_id
+        # A copy, or a send that was repeated, has a MessageId of its own.
+        return super().id if MESSAGE_ID in (self.attributes or ()) else self.stable_id
 
     @property
     def key(self) -> str | None:
@@ -83,7 +84,7 @@ class SqsDelivery(Delivery):
 
     @property
     def metadata(self) -> Mapping[str, Any]:
-        return self._system
+        return {"MessageId": self.stable_id, **self._system}
 
     def returns(self) -> int:
         return int(self._system.get("ApproximateReceiveCount", 1)) - 1
@@ -109,3 +110,13 @@ class SqsDelivery(Delivery):
         if group := self._group():
             headers[PARTITION_KEY] = group
         return headers
+
+
+def are_fresh(deliveries: list[SqsDelivery]) -> bool:
+    """Whether each is here for the first time, and is no copy of the kit's."""
+    for each in deliveries:
+        if each._system.get("ApproximateReceiveCount") != "1" or (
+            each.attributes and KIT_PREFIX in "".join(each.attributes)
+        ):
+            return False
+    return True

@@ -10,7 +10,7 @@ from twisted.internet.interfaces import IReactorTime
 from twisted.internet.task import LoopingCall
 
 from twisted_stream.aws.batcher import Batcher
-from twisted_stream.aws.delivery import ReceivedEntry, ReceivedTogether, SqsDelivery
+from twisted_stream.aws.delivery import ReceivedEntry, ReceivedTogether, SqsDelivery, are_fresh
 from twisted_stream.aws.errors import AwsError
 from twisted_stream.aws.limits import MAX_VISIBILITY, MAX_WAIT
 from twisted_stream.interfaces import IRecipient
@@ -83,7 +83,7 @@ class Leases:
         self._first_ticks.ensure(self._visibility / 2)
         self._deletes.corked = True
         try:
-            self._recipient.deliver(deliveries)
+            self._recipient.deliver(deliveries, are_fresh(deliveries))
         finally:
             self._deletes.uncork()
 

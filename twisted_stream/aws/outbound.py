@@ -1,6 +1,7 @@
 """Turns an outgoing message into a batch entry, refusing here what AWS would refuse there."""
 
 import math
+import os
 import re
 from base64 import b64encode
 from collections.abc import Collection
@@ -17,7 +18,14 @@ from twisted_stream.aws.address import AwsAddress
 from twisted_stream.aws.encoding import BASE64, ENCODING, Attributes, read_value, write_body
 from twisted_stream.codecs import BINARY
 from twisted_stream.errors import Refused
-from twisted_stream.headers import CONTENT_TYPE, MESSAGE_ID, PARTITION_KEY
+from twisted_stream.headers import (
+    CONTENT_TYPE,
+    CRASHES,
+    DUE,
+    MESSAGE_ID,
+    PARTITION_KEY,
+    RETRY_COUNT,
+)
 from twisted_stream.interfaces import Outgoing
 from twisted_stream.message import Message
 from twisted_stream.plumbing.logs import printable
@@ -29,6 +37,10 @@ _Sized = tuple[dict[str, str], int]
 """An attribute, and the bytes that it counts for, with its name."""
 
 _YIELD_IN_A_COPY = (PARTITION_KEY, CONTENT_TYPE, MESSAGE_ID)  # the last goes first
+_IN_A_STAND_IN = frozenset({RETRY_COUNT, DUE, CRASHES})
+"""These mark a copy that takes its original's place, and so must be whole or not be made."""
+_ID_BYTES = 16
+_ID_SIZE = len(MESSAGE_ID) + len("String") + 2 * _ID_BYTES
 _ID_RULE = "1 to 128 ASCII letters, digits and punctuation marks"
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 
@@ -54,13 +66,18 @@ def write_entry(
     ):
         # Most messages are a body and its type, and need none of the weighing below.
         attribute, size = _content_type(message.content_type)
-        if (size := size + len(message.body)) <= room:
-            fields["MessageAttributes"] = {CONTENT_TYPE: attribute}
+        if (size := size + _ID_SIZE + len(message.body)) <= room:
+            fields["MessageAttributes"] = {
+                CONTENT_TYPE: attribute,
+                MESSAGE_ID: {"DataType": "String", "StringValue": _new_id()},
+            }
             return fields, size
     required = dict(message.headers) if message.headers else {}
     optional = dict(message.optional_headers) if message.optional_headers else {}
     if message.content_type is not None:
         optional.setdefault(CONTENT_TYPE, message.content_type)
+    if message.origin is None and MESSAGE_ID not in optional:
+        optional[MESSAGE_ID] = _new_id()
     if message.delay:
         fields["DelaySeconds"] = _delay(message.delay, destination)
     if destination.fifo:
@@ -72,7 +89,8 @@ def write_entry(
         required[PARTITION_KEY] = message.key
 
     if message.origin is not None:
-        kept = {name: required.pop(name) for name in _YIELD_IN_A_COPY if name in required}
+        yielding = _YIELD_IN_A_COPY if _IN_A_STAND_IN.isdisjoint(required) else ()
+        kept = {name: required.pop(name) for name in yielding if name in required}
         optional = kept | {name: value for name, value in optional.items() if name not in kept}
         attributes, size = _copied(required, message)
     elif ENCODING in required:
@@ -105,6 +123,11 @@ def write_entry(
     if attributes:
         fields["MessageAttributes"] = attributes
     return fields, size
+
+
+def _new_id() -> str:
+    """SQS's own id differs if a send is repeated. The system's randomness is safe across a fork."""
+    return os.urandom(_ID_BYTES).hex()
 
 
 def _check_count(headers: Collection[object]) -> None:

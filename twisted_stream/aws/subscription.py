@@ -1,6 +1,5 @@
 """Polling a queue as fast as its handlers have room."""
 
-import json
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +7,8 @@ from twisted.internet.defer import Deferred, succeed
 from twisted.python.failure import Failure
 from zope.interface import implementer
 
-from twisted_stream.aws.address import SqsQueue, locate
+from twisted_stream.aws import facts
+from twisted_stream.aws.address import SqsQueue
 from twisted_stream.aws.batcher import Batcher
 from twisted_stream.aws.client import AwsClient
 from twisted_stream.aws.delivery import ReceiveResponse, decode_received
@@ -16,7 +16,7 @@ from twisted_stream.aws.directory import Directory
 from twisted_stream.aws.leases import MAX_UNCONFIRMED, QUICK, Leases
 from twisted_stream.aws.limits import DEFAULT_VISIBILITY, MAX_RECEIVE_MESSAGES
 from twisted_stream.aws.provisioning import Provisioner
-from twisted_stream.errors import AccessDenied
+from twisted_stream.errors import AccessDenied, BrokerError, NotFound
 from twisted_stream.interfaces import Capabilities, IRecipient, ISubscription
 from twisted_stream.plumbing.logs import FaultLog
 from twisted_stream.plumbing.retrying import Retrier, RetryTimer
@@ -27,11 +27,11 @@ POLL_GRACE = 10
 SHORT_POLL_PAUSE = 1
 
 
-def messages_to_ask(room: int, vacancies: int, asked: int) -> int:
+def messages_to_ask(room: int, idle: bool, asked: int) -> int:
     """A full receive when there is room for one; less only for slots that would go idle."""
     if room >= MAX_RECEIVE_MESSAGES:
         return MAX_RECEIVE_MESSAGES
-    return max(0, room) if vacancies and not asked else 0
+    return max(0, room) if idle and not asked else 0
 
 
 @implementer(ISubscription)
@@ -91,7 +91,7 @@ class SqsSubscription:
         held, vacancies, window = demand
         while self._taking and len(self._polls) < self._allowed_polls:
             room = min(window, self._recipient.capacity + self._ahead(leases)) - held - self._asked
-            count = messages_to_ask(room, vacancies, self._asked)
+            count = messages_to_ask(room, bool(vacancies or not held), self._asked)
             if not count or self._next_poll.is_set:
                 break
             self._poll(1 if leases.one_at_a_time else count)
@@ -138,6 +138,8 @@ class SqsSubscription:
             )
         url = await self._directory.queue_url(queue)
         attributes = await self._directory.queue_attributes(queue)
+        redrive = facts.read_redrive(url, attributes)
+        target = await self._look_at(redrive.target) if redrive else None
         # A queue's own timeout may be zero, which would show every message to every poll.
         own_visibility = int(attributes.get("VisibilityTimeout", 0))
         visibility = int(queue.visibility or own_visibility or DEFAULT_VISIBILITY)
@@ -160,16 +162,15 @@ class SqsSubscription:
             on_room=self.refill,
         )
         self._problem = None
-        redrive_target, redrive_after = _redrive(url, attributes.get("RedrivePolicy"))
-        return Capabilities(
-            batch_wait=queue.batch_wait,
-            delays=True,
-            ordered=queue.fifo,
-            redrive_target=redrive_target,
-            redrive_after=redrive_after,
-            delivery_limit=redrive_after,
-            backlog=int(attributes.get("ApproximateNumberOfMessages", 0)),
-        )
+        return facts.capabilities(queue, attributes, redrive, target, recipient.max_attempts)
+
+    async def _look_at(self, target: SqsQueue) -> dict[str, str] | None:
+        try:
+            return await self._directory.queue_attributes(target)
+        except NotFound:
+            return None
+        except BrokerError:
+            return {}  # Only a warning rests on them, which is no reason to hold up a start.
 
     def _ahead(self, leases: Leases) -> int:
         """How many messages to take beyond what the slots can start."""
@@ -215,7 +216,7 @@ class SqsSubscription:
             self._unanswered += [attempt] if attempt else []
             self._poll_failed(result)
         else:
-            self._received(result, count)
+            self._received(result)
         if not self._polls:
             self._drained.set(None)
 
@@ -224,7 +225,7 @@ class SqsSubscription:
         if self._leases is not None:
             self._leases.hold_releases(not self._taking and len(self._polls) > 1)
 
-    def _received(self, received: ReceiveResponse, count: int) -> None:
+    def _received(self, received: ReceiveResponse) -> None:
         assert self._leases is not None
         if self._problem is not None:
             self._log.info('{subscriber}: polling "{source}" works again')
@@ -238,7 +239,8 @@ class SqsSubscription:
             self.refill()
             return
         # Well-filled answers mean a backlog, and earn more polls; thin ones give them back.
-        if len(entries) * 2 >= count:
+        # A poll for one or two is filled by a trickle too, so it earns nothing.
+        if len(entries) * 2 >= MAX_RECEIVE_MESSAGES:
             self._allowed_polls = min(MAX_POLLS, self._allowed_polls + 1)
         else:
             self._allowed_polls = max(2, self._allowed_polls - 1)
@@ -260,12 +262,3 @@ class SqsSubscription:
         demand = self._recipient.demand()
         if demand is None or not demand[0] or demand[1]:
             self._leases.flush()
-
-
-def _redrive(queue_url: str, policy: str | None) -> tuple[SqsQueue | None, int | None]:
-    if not policy:
-        return None, None
-    fields = json.loads(policy)
-    # The target shares the queue's account and region, so its URL needs no call or permission.
-    name = locate(fields["deadLetterTargetArn"], "sqs").short_name
-    return SqsQueue(f"{queue_url.rpartition('/')[0]}/{name}"), int(fields["maxReceiveCount"])

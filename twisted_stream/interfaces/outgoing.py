@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from twisted_stream.headers import HISTORY
+from twisted_stream.headers import HISTORY, MESSAGE_ID
 from twisted_stream.message import Headers, Message
 
 
@@ -29,9 +29,11 @@ class Outgoing:
 
     @classmethod
     def copy_of(cls, message: Message, *, shed: frozenset[str] = HISTORY) -> "Outgoing":
-        """The same body, key and headers, less those in ``shed``."""
+        """The same body, id, key and headers, less those in ``shed``."""
         copy = cls(message.body)
-        copy.headers = {k: v for k, v in message.headers.items() if k not in shed}
+        copy.headers = headers = {k: v for k, v in message.headers.items() if k not in shed}
+        if message.id is not None:
+            headers.setdefault(MESSAGE_ID, message.id)
         copy.key = message.key
         copy.origin = message
         return copy

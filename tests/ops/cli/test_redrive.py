@@ -47,6 +47,7 @@ class OnEveryBroker(Queues):
         self.assertEqual(self.redrive(code=1), (2, {"no_source": 2}))
         [(body, arrived)] = self.broker.take(self.work, 1)
         arrived.pop("x-ruststream-redrive", None)
+        arrived.pop("message-id", None)
         self.assertEqual((body, arrived), ("1", {"tenant": "acme"}))
         self.assert_holds(other, [2])
         self.assert_holds(self.dead, [3, 4])
