@@ -24,6 +24,7 @@ class LinkOptions(TypedDict, total=False):
     credit: int | None
     settle: Settle
     batch_wait: Duration
+    delivery_limit: int | None
     broker: str | None
 
 
@@ -33,6 +34,7 @@ class AmqpAddress(Address):
 
     ``credit`` bounds the deliveries that a subscription holds. By default it is
     ``DEFAULT_CREDIT``, or what the handlers can take at once if that is more.
+    ``delivery_limit`` tells what a RabbitMQ policy sets, which clients cannot see; -1 is none.
     """
 
     kind: ClassVar[str] = "amqp"
@@ -44,6 +46,7 @@ class AmqpAddress(Address):
     batch_wait: Duration = 0.01
     subscription: str | None = None
     selector: str | None = None
+    delivery_limit: int | None = None
 
     @classmethod
     def queue(cls, name: str, *, create: bool = False, **options: Unpack[LinkOptions]) -> Self:
@@ -92,6 +95,8 @@ class AmqpAddress(Address):
         if self.credit is not None and count("credit", self.credit) >= 2**31:
             raise ConfigError(f"credit={self.credit} is more than AMQP can grant")
         seconds("batch_wait", self.batch_wait)
+        if self.delivery_limit is not None:
+            count("delivery_limit", self.delivery_limit, least=-1)
         if not isinstance(self.settle, Settle):
             raise ConfigError("settle must be Settle.AT_LEAST_ONCE or Settle.AT_MOST_ONCE")
         if self.subscription is None and self.selector is None:
@@ -100,3 +105,10 @@ class AmqpAddress(Address):
             raise ConfigError("subscription and selector are for topics")
         if self.subscription is not None and (not self.subscription or "|" in self.subscription):
             raise ConfigError('subscription must be a name, without "|"')
+
+
+@dataclass(frozen=True, kw_only=True)
+class QualifiedQueue(AmqpAddress):
+    """A queue that goes by its own name, and is reached apart from the rest of its address."""
+
+    home: str

@@ -33,7 +33,8 @@ class AmqpBroker(Service):
     Several URLs are tried in turn. The SASL ``mechanism`` is by default PLAIN with a username,
     EXTERNAL with only a client certificate, and otherwise ANONYMOUS. A broker that is silent for
     twice ``heartbeat`` counts as lost. ``dialect`` is "rabbitmq", "artemis" or "generic", in place
-    of what the broker says that it is. ``endpoint`` connects in place of the URL's host and port.
+    of what the broker says that it is. ``delay_queues`` lets the client declare the queues that
+    keep a delay on RabbitMQ. ``endpoint`` connects in place of the URL's host and port.
     """
 
     kind = "amqp"
@@ -51,6 +52,7 @@ class AmqpBroker(Service):
         key_file: Path | None = None,
         heartbeat: Duration = 30,
         dialect: str | None = None,
+        delay_queues: bool = True,
         endpoint: IStreamClientEndpoint | None = None,
     ) -> None:
         urls = [url] if isinstance(url, str) else url
@@ -64,7 +66,7 @@ class AmqpBroker(Service):
         if dialect not in (None, *DIALECTS):
             raise ConfigError(f"dialect must be one of {', '.join(DIALECTS)}")
         beat, given = seconds("heartbeat", heartbeat), DIALECTS.get(dialect or "")
-        self._connector = Connector(self._servers, security, beat, endpoint, given)
+        self._connector = Connector(self._servers, security, beat, endpoint, given, delay_queues)
         self.counters = self._connector.counters
         self._reply_queue: ReplyQueue | None = None
 

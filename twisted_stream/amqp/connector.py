@@ -51,6 +51,7 @@ class Connector:
         heartbeat: float,
         endpoint: IStreamClientEndpoint | None,
         dialect: type[Dialect] | None,
+        delay_queues: bool,
     ) -> None:
         self.counters: Counter[tuple[str, str]] = Counter()
         self.ready: Latch[None] = Latch()
@@ -62,6 +63,7 @@ class Connector:
         self._heartbeat = heartbeat
         self._endpoint = endpoint
         self._given_dialect = dialect
+        self._delay_queues = delay_queues
         self._connected: Latch[Dialect] = Latch()
         self._problem = "connecting"
 
@@ -148,7 +150,8 @@ class Connector:
 
     def _on_connected(self, connection: Connection, presence: IProtocol) -> None:
         product = str((connection.peer.remote_properties or {}).get("product"))
-        self.dialect = (self._given_dialect or BY_PRODUCT.get(product, Dialect))(connection)
+        kind = self._given_dialect or BY_PRODUCT.get(product, Dialect)
+        self.dialect = kind(connection, delay_queues=self._delay_queues)
         connection.closed.wait().addCallback(self._on_closed, connection)
         Logger(_NAMESPACE).info("connected to {server}", server=connection.server.authority)
         if self.ready.is_set:

@@ -1,6 +1,7 @@
 """Pipelined, confirmed publishing, on a link for each destination."""
 
 from collections import OrderedDict
+from collections.abc import Hashable
 from contextlib import suppress
 from itertools import count
 from weakref import WeakValueDictionary
@@ -199,13 +200,13 @@ class SenderPool:
     def __init__(self, connector: Connector, encoder: Encoder) -> None:
         self._connector = connector
         self._encoder = encoder
-        self._by_name: WeakValueDictionary[tuple[str, str], AmqpSender] = WeakValueDictionary()
+        self._by_name: WeakValueDictionary[Hashable, AmqpSender] = WeakValueDictionary()
         self._linked: dict[AmqpSender, None] = {}
         self._queued: OrderedDict[AmqpSender, Deferred[None]] = OrderedDict()
         self._making_room = False
 
     def get(self, address: AmqpAddress) -> AmqpSender:
-        key = (address.routing, address.name)
+        key = (type(address), address.routing, address.name)
         sender = self._by_name.get(key)
         if sender is None:
             sender = self._by_name[key] = AmqpSender(address, self._connector, self._encoder, self)

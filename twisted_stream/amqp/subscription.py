@@ -17,7 +17,6 @@ from twisted_stream.amqp.links import Link
 from twisted_stream.errors import BrokerError, ServiceStopped, StreamError
 from twisted_stream.interfaces import Capabilities, IRecipient, ISubscription
 from twisted_stream.plumbing.logs import FaultLog
-from twisted_stream.plumbing.values import seconds
 from twisted_stream.plumbing.waiting import Latch, within
 
 DRAIN_TIMEOUT = 5
@@ -114,24 +113,15 @@ class AmqpSubscription:
         return self._connector.problem() or self._problem or "attaching"
 
     async def _attach(self, dialect: Dialect) -> None:
-        self._ledger.source = source = await dialect.source(self._address, self._instance)
-        copy = None if self._at_most_once else await dialect.copy(self._address, self._instance)
+        address, wants_dead = self._address, self._consumer.wants_dead_letter_queue
+        source = await dialect.source(address, self._instance, wants_dead=wants_dead)
+        self._ledger.source = source
         connection = dialect.connection
         link = connection.new_link(source.terminus, receiver=True)
         if self._at_most_once:
             link.endpoint.snd_settle_mode = proton.Link.SND_SETTLED
         await connection.attach(link)
-        self.capabilities = Capabilities(
-            batch_wait=seconds("batch_wait", self._address.batch_wait),
-            rejects=True,
-            counts_retries=source.counts_retries and not source.returns_annotation,
-            keeps_rejected=not source.discards,
-            at_most_once=self._at_most_once,
-            copy_target=copy,
-            delivery_limit=source.delivery_limit,
-            release_reorders=source.release_reorders,
-            backlog=source.backlog,
-        )
+        self.capabilities = await dialect.capabilities(address, source, link)
         link.on_news = self._receive
         link.on_lost = self._lost
         self._connection, self._link = connection, link

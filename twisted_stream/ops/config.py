@@ -57,6 +57,7 @@ class AmqpConfig(Table, frozen=True, kw_only=True):
     key_file: File | None = None
     heartbeat: Seconds | None = None
     dialect: Text | None = None
+    delay_queues: Flag | None = None
 
     def __post_init__(self) -> None:
         if self.url is None and not self.embedded:
@@ -86,6 +87,7 @@ class Tuning(Table, frozen=True, kw_only=True):
     max_attempts: Whole | None = None
     dead_letter: Name | None = None
     credit: Whole | None = None
+    delivery_limit: Whole | None = None
     prefetch: Whole | None = None
     visibility: Seconds | None = None
     wait: Seconds | None = None

@@ -1,15 +1,20 @@
 """What a dialect is, and the one for a broker that we do not know."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import proton
 
-from twisted_stream.amqp.address import AmqpAddress
+from twisted_stream.amqp.address import AmqpAddress, Settle
 from twisted_stream.amqp.connection import Connection
-from twisted_stream.amqp.links import Terminus
-from twisted_stream.errors import ConfigError, Refused
+from twisted_stream.amqp.links import Link, Terminus
+from twisted_stream.errors import ConfigError, Refused, Unavailable
+from twisted_stream.interfaces import Capabilities
+from twisted_stream.plumbing.logs import FaultLog
+from twisted_stream.plumbing.values import seconds
+
+_LEAST = Capabilities(batch_wait=0, counts_retries=True, keeps_rejected=None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,8 +46,8 @@ class Source:
     """Tells how far a message has come toward the limit."""
     discards: bool = False
     """Whether a message past the limit is gone, rather than dead-lettered."""
-    release_reorders: bool = False
-    backlog: int | None = None
+    capabilities: Capabilities | None = None
+    """Those that were found before the attach."""
 
 
 class Dialect:
@@ -51,8 +56,9 @@ class Dialect:
     traits = Traits(title="this broker", annotations=("x-opt-delivery-",))
     reply_source = Terminus(None, ("temporary-queue",))
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, *, delay_queues: bool) -> None:
         self.connection = connection
+        self._log = FaultLog("twisted_stream.amqp", connection.reactor)
         self._offered = set(connection.peer.remote_offered_capabilities or ())
         self._subscriptions: dict[str, tuple[str, str | None]] = {}
 
@@ -67,8 +73,11 @@ class Dialect:
                 "on this broker each needs a name of its own"
             )
 
-    async def source(self, address: AmqpAddress, instance: str) -> Source:
-        """``instance`` tells this subscription from every other, and outlives a connection."""
+    async def source(self, address: AmqpAddress, instance: str, *, wants_dead: bool) -> Source:
+        """``instance`` tells this subscription from every other, and outlives a connection.
+
+        With ``wants_dead``, a source that we may create gets a queue for its dead letters.
+        """
         if address.subscription is None:
             return Source(Terminus(address.name, _capabilities(address), address.selector))
         self.check_topic(address)
@@ -79,9 +88,30 @@ class Dialect:
     async def target(self, address: AmqpAddress) -> Terminus:
         return Terminus(address.name, _capabilities(address))
 
-    async def copy(self, address: AmqpAddress, instance: str) -> AmqpAddress | None:
-        """Where a copy reaches that subscription and no other. Asked after ``source``."""
-        return address if address.routing == "queue" else None
+    async def capabilities(self, address: AmqpAddress, source: Source, link: Link) -> Capabilities:
+        """What can be done on the link just attached to ``source``. A failure closes the link."""
+        known = replace(
+            source.capabilities or _LEAST,
+            batch_wait=seconds("batch_wait", address.batch_wait),
+            rejects=True,
+        )
+        if address.settle is Settle.AT_MOST_ONCE:
+            return replace(known, at_most_once=True, copy_target=None, copy_delay=0)
+        try:
+            found = await self._describe(address, source, known)
+            if not link.alive:
+                raise Unavailable("the link was detached at once")
+        except BaseException:
+            link.close()
+            raise
+        return found
+
+    async def _describe(
+        self, address: AmqpAddress, source: Source, known: Capabilities
+    ) -> Capabilities:
+        # No ``copy_delay``: some brokers offer DELAYED_DELIVERY with their scheduler off.
+        copy = AmqpAddress.queue(address.name) if address.routing == "queue" else None
+        return known if source.capabilities else replace(known, copy_target=copy)
 
     def delay(self, seconds: float) -> dict[proton.symbol, Any]:
         """The annotations that have the broker hold a message back."""

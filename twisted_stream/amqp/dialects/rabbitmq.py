@@ -1,17 +1,19 @@
 """RabbitMQ 4."""
 
+from dataclasses import replace
 from typing import Any
 from urllib.parse import quote, unquote
 
-from twisted_stream.amqp.address import AmqpAddress
+from twisted_stream.amqp.address import AmqpAddress, Settle
 from twisted_stream.amqp.connection import Connection
 from twisted_stream.amqp.dialects.generic import Dialect, Source, Traits
-from twisted_stream.amqp.dialects.rabbitmq_management import Management, Stalled
+from twisted_stream.amqp.dialects.management import Stalled
+from twisted_stream.amqp.dialects.rabbitmq_management import Management, queue_path
+from twisted_stream.amqp.dialects.rabbitmq_queues import GUESSED, QueueFacts
 from twisted_stream.amqp.links import Terminus
-from twisted_stream.errors import CREATE_IT, ConfigError, NotFound
-from twisted_stream.plumbing.logs import FaultLog
+from twisted_stream.errors import CREATE_IT, AccessDenied, ConfigError, NotFound, Refused
+from twisted_stream.interfaces import Capabilities
 
-_DEFAULT_DELIVERY_LIMIT = 20
 _ABANDONED_AFTER_MS = 60_000
 
 
@@ -30,37 +32,47 @@ class RabbitMq(Dialect):
         ),
     )
 
-    def __init__(self, connection: Connection) -> None:
-        super().__init__(connection)
+    def __init__(self, connection: Connection, *, delay_queues: bool) -> None:
+        super().__init__(connection, delay_queues=delay_queues)
         self._management = Management(connection)
-        self._log = FaultLog("twisted_stream.amqp", connection.reactor)
 
     def check_topic(self, address: AmqpAddress) -> None:
         if address.selector is not None:
             raise ConfigError("selector= cannot be honoured: RabbitMQ's queues have no selectors")
 
-    async def source(self, address: AmqpAddress, instance: str) -> Source:
+    async def source(self, address: AmqpAddress, instance: str, *, wants_dead: bool) -> Source:
         self.check_topic(address)
         name = _source_name(address, instance)
         if address.is_topic:
             queue = await self._subscribe(address, name)
         else:
             queue = await self._find(name, _QUORUM if address.create else None)
-        if queue["type"] == "stream":
+        if queue.type == "stream":
             raise ConfigError(f'"{name}" is a stream, where a message cannot be retried or dropped')
-        arguments = queue.get("arguments") or {}
-        limit = arguments.get("x-delivery-limit", _DEFAULT_DELIVERY_LIMIT)
-        is_quorum = queue["type"] == "quorum"
-        is_limited = is_quorum and limit >= 0
-        awaited = queue is _UNKNOWN and (address.create or address.is_topic)
-        return Source(
-            Terminus(_queue_path(name), awaited=awaited),
-            counts_retries=is_quorum and limit != 0 and queue is not _UNKNOWN,
-            delivery_limit=int(limit) if is_limited else None,
-            returns_annotation=b"x-delivery-count",
-            discards=is_limited and "x-dead-letter-exchange" not in arguments,
+        limit = queue.limit(address.delivery_limit)
+        is_known, is_quorum = queue is not GUESSED, queue.type == "quorum"
+        is_temporary = address.is_topic and address.subscription is None
+        found = Capabilities(
+            batch_wait=0,
+            keeps_rejected=queue.dead_letters if is_known else None,
+            copy_target=AmqpAddress.queue(name),
+            delivery_limit=limit,
             release_reorders=is_quorum,
-            backlog=None if queue is _UNKNOWN else int(queue.get("message_count", 0)),
+            backlog=queue.backlog,
+            risks=tuple(queue.risks(limit)) if is_known and not is_temporary else (),
+        )
+        is_ours = address.create or address.subscription is not None
+        settles = address.settle is Settle.AT_LEAST_ONCE
+        if wants_dead and is_ours and settles and not queue.dead_letters:
+            found = replace(found, redrive_target=await self._dead_queue(f"{name}-dead"))
+        awaited = not is_known and (address.create or address.is_topic)
+        return Source(
+            Terminus(queue_path(name), awaited=awaited),
+            counts_retries=is_quorum and limit != 0 and is_known,
+            delivery_limit=limit,
+            returns_annotation=b"x-delivery-count",
+            discards=limit is not None and not queue.dead_letters,
+            capabilities=found,
         )
 
     async def target(self, address: AmqpAddress) -> Terminus:
@@ -69,41 +81,43 @@ class RabbitMq(Dialect):
         name = _queue_name(address)
         if name is None:
             return Terminus(address.name)
-        unknown = address.create and await self._find(name, _QUORUM) is _UNKNOWN
-        return Terminus(_queue_path(name), awaited=unknown)
+        unknown = address.create and await self._find(name, _QUORUM) is GUESSED
+        return Terminus(queue_path(name), awaited=unknown)
 
-    async def copy(self, address: AmqpAddress, instance: str) -> AmqpAddress:
-        return AmqpAddress.queue(_source_name(address, instance))
-
-    async def _find(self, name: str, declaration: dict[str, Any] | None) -> Any:
+    async def _find(self, name: str, declaration: dict[str, Any] | None) -> QueueFacts:
         try:
-            return await self._management.request("GET", _queue_path(name))
+            return QueueFacts.read(await self._management.request("GET", queue_path(name)))
         except Stalled as error:
             # Consumers are what ends an alarm, so they cannot wait for its end.
             self._log.warn('{error}; taking "{queue}" as it is', error=str(error), queue=name)
-            return _UNKNOWN
+            return GUESSED
         except NotFound:
             pass
         if declaration is None:
             raise NotFound(f'the queue "{name}" does not exist; {CREATE_IT}')
-        return await self._management.request("PUT", _queue_path(name), declaration)
+        return QueueFacts.read(await self._management.request("PUT", queue_path(name), declaration))
 
-    async def _subscribe(self, topic: AmqpAddress, name: str) -> Any:
+    async def _subscribe(self, topic: AmqpAddress, name: str) -> QueueFacts:
         queue = await self._find(name, _QUORUM if topic.subscription else _EXPIRING)
-        binding = {
-            "source": "amq.topic",
-            "binding_key": topic.name,
-            "destination_queue": name,
-            "arguments": {},
-        }
-        if queue is not _UNKNOWN:
-            await self._management.request("POST", "/bindings", binding)
+        if queue is not GUESSED:
+            await self._management.bind("amq.topic", name, topic.name)
         return queue
+
+    async def _dead_queue(self, name: str) -> AmqpAddress | None:
+        try:
+            await self._find(name, _QUORUM)
+        except (AccessDenied, Refused) as error:
+            self._log.warn(
+                'cannot create "{queue}" for dead letters ({error}); declare it, or let this user '
+                "configure it",
+                queue=name,
+                error=str(error),
+            )
+            return None
+        return AmqpAddress.queue(name, create=True)
 
 
 _QUORUM = {"durable": True, "arguments": {"x-queue-type": "quorum", "x-delivery-limit": -1}}
-_UNKNOWN = {"type": "quorum"}
-"""A queue that could not be looked up is taken for the kind that needs most care."""
 _EXPIRING = {
     "durable": True,
     "arguments": {"x-queue-type": "classic", "x-expires": _ABANDONED_AFTER_MS},
@@ -126,7 +140,3 @@ def _queue_name(address: AmqpAddress) -> str | None:
         if address.name.startswith(prefix):
             return unquote(address.name.removeprefix(prefix))
     return None
-
-
-def _queue_path(name: str) -> str:
-    return f"/queues/{quote(name, safe='')}"

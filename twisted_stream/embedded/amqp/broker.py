@@ -130,6 +130,14 @@ class Broker:
         if subscription.name:
             del self.named[subscription.name]
 
+    def subscription_at(self, address: str) -> Subscription | None:
+        """The durable subscription that ``TOPIC::NAME:global`` names, as on Artemis."""
+        topic, _, queue = address.partition("::")
+        if not queue.endswith(":global"):
+            return None
+        found = self.named.get(SubscriptionName(queue.removesuffix(":global"), None, durable=True))
+        return found if found and found.queue.address == topic else None
+
     def publish(self, address: str, encoded: bytes, topic: bool) -> None:
         if topic:
             names = [address, *(each for each in self._patterns if _matches(each, address))]
@@ -137,6 +145,8 @@ class Broker:
                 s for n in dict.fromkeys(names) for s in self._topics.get(n, {}).values()
             ]
             queues = [each.queue for each in subscriptions if selects(each.selector, encoded)]
+        elif own := self.subscription_at(address):
+            queues = [own.queue] if selects(own.selector, encoded) else []
         else:
             queues = [self.queue(address)]
         if self.record:

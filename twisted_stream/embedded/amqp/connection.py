@@ -17,7 +17,7 @@ from twisted.internet.interfaces import ITCPTransport
 from twisted.internet.protocol import Protocol, connectionDone
 from twisted.python.failure import Failure
 
-from twisted_stream.amqp.dialects.artemis import Artemis
+from twisted_stream.amqp.dialects.artemis import PLAIN_ROUTES, Artemis
 from twisted_stream.amqp.native import owned
 from twisted_stream.embedded.amqp.attach import Attach
 from twisted_stream.embedded.amqp.broker import Broker, Refusal
@@ -160,7 +160,7 @@ class AmqpConnection(Protocol):
     def _on_open(self, event: Event) -> None:
         self._connection.container = "twisted-stream embedded"
         self._connection.properties = {symbol("product"): Artemis.traits.product}
-        self._connection.offered_capabilities = ["SHARED-SUBS", "DELAYED_DELIVERY"]
+        self._connection.offered_capabilities = ["SHARED-SUBS", "DELAYED_DELIVERY", PLAIN_ROUTES]
         self._connection.open()
         # Not Proton's tick(), which takes a time of 0 for "never".
         if timeout := self._engine.remote_idle_timeout:

@@ -56,7 +56,7 @@ class Inlet:
         self._broker = broker
         self._address = _permitted_address(attach, broker)
         self._topic = "topic" in attach.capabilities
-        if not self._topic:
+        if not (self._topic or broker.subscription_at(self._address)):
             broker.queue(self._address)
         self.adjust_credit()
 

@@ -64,6 +64,7 @@ class _Abstainer:
     capacity = 1
     max_attempts: int | None = None
     dead_letter: Address | None = None
+    wants_dead_letter_queue = False
 
     def demand(self) -> tuple[int, int, int] | None:
         return None
@@ -197,7 +198,9 @@ def _capabilities_once_created(address: Address) -> Capabilities:
     """As far as they bear on a subscriber's options."""
     of = partial(Capabilities, batch_wait=0)
     if isinstance(address, AmqpAddress):
-        return of(rejects=True, at_most_once=address.settle is Settle.AT_MOST_ONCE)
+        at_most_once = address.settle is Settle.AT_MOST_ONCE
+        dead = address if (address.create or address.subscription) and not at_most_once else None
+        return of(rejects=True, at_most_once=at_most_once, redrive_target=dead)
     assert isinstance(address, SqsQueue)
     return of(ordered=address.fifo, redrive_target=address)
 

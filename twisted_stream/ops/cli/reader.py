@@ -39,6 +39,7 @@ class Reader:
     capacity = WINDOW
     max_attempts: int | None = None
     dead_letter: Address | None = None
+    wants_dead_letter_queue = False
     can: Capabilities
 
     def __init__(self, session: Session, place: Place, lease: int) -> None:

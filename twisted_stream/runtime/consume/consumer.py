@@ -60,6 +60,7 @@ class Consumer(Service):
         self.capacity = binding.subscriber.capacity
         self.max_attempts = binding.subscriber.options["max_attempts"]
         self.dead_letter = binding.dead_letter.address if binding.dead_letter else None
+        self.wants_dead_letter_queue = binding.subscriber.options["dead_letter"] is None
         self.stats = Stats()
         self.state = State.NEW
         self.paused = False
