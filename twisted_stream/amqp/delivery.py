@@ -1,66 +1,159 @@
-"""A message that a receiver link has delivered, and its dispositions."""
+"""A message that a receiver link has delivered, what it shows of its past, and its dispositions."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from twisted_stream.amqp import native, sections
-from twisted_stream.amqp.dialects.generic import Source
+from twisted_stream.amqp.dialects.generic import Source, Traits
 from twisted_stream.amqp.encoding import AmqpMessage
 from twisted_stream.amqp.native import ACCEPTED, settle, update
 from twisted_stream.amqp.sections import split
-from twisted_stream.headers import read_count
+from twisted_stream.headers import KIT_PREFIX, read_count
 from twisted_stream.interfaces import Delivery
+
+_LARGE = 2048
+_KIT_PREFIX = KIT_PREFIX.encode()
+_NO_MESSAGE = b"\xff\xff\xff"
 
 
 class Ledger:
     """What a subscription's deliveries share: which are unsettled, and their source's facts."""
 
     source: Source
+    traits: Traits
 
-    def __init__(self, is_capped: bool) -> None:
-        self.is_capped = is_capped
+    def __init__(self, reactor: Any) -> None:
         self.unsettled: dict[AmqpDelivery, native.Pointer] = {}
         self.to_release: list[AmqpDelivery] | None = None
         """During a drain, the deliveries whose release waits for its end."""
+        self.arrived_at = 0.0
+        self.is_taking = False
+        self._now = reactor.seconds
+        self._plain = _NO_MESSAGE
+        """The latest header with no past and no ttl, and the descriptor that followed it."""
+
+    def begin(self, source: Source, traits: Traits) -> None:
+        """Take the facts of a new attach."""
+        self.source, self.traits, self._plain = source, traits, _NO_MESSAGE
+
+    def enter(
+        self, received: Iterable[tuple[native.Pointer, bytes]]
+    ) -> tuple[list["AmqpDelivery"], bool]:
+        """Returns the deliveries, and whether all are fresh. This runs for every message."""
+        now = self.arrived_at = self._now()
+        unsettled, new, plain = self.unsettled, object.__new__, self._plain
+        deliveries, envelopes, fresh, skip = [], [], True, len(plain) - 3
+        for pointer, encoded in received:
+            delivery = new(AmqpDelivery)
+            delivery._ledger = self
+            delivery.encoded = encoded
+            if encoded.startswith(plain):
+                at, delivery.body = split(encoded, skip)
+                delivery.body_at = at
+            else:
+                at, delivery.body = split(encoded)
+                delivery.body_at, delivery._arrived_at = at, now
+                if delivery.has_plain_header():
+                    plain = self._plain = encoded[: sections.header_size(encoded) + 3]
+                    skip = len(plain) - 3
+                else:
+                    fresh = False
+            if len(encoded) > _LARGE:
+                delivery.hold_body_once()
+            if at > 0:
+                envelopes.append(encoded[:at])
+            unsettled[delivery] = pointer
+            deliveries.append(delivery)
+        joined = b"".join(envelopes)
+        return deliveries, fresh and _KIT_PREFIX not in joined and not sections.may_expire(joined)
+
+    def unsettled_size(self) -> int:
+        return sum(delivery.size for delivery in self.unsettled)
+
+
+class _Marks(NamedTuple):
+    failures: int
+    redelivered: bool
+    ttl: float
+    expiry_time: float
 
 
 class AmqpDelivery(AmqpMessage, Delivery):
-    """Counts its attempts, and settles by a disposition."""
+    """Reads the broker's evidence, and settles by a disposition. Its ``Ledger`` builds it."""
 
-    _returns = -1
+    _ledger: Ledger
+    _arrived_at: float
+    """Set on all that have a ttl."""
+    _known_marks: _Marks | None = None
 
-    def __init__(self, ledger: Ledger, encoded: bytes) -> None:
-        self._ledger = ledger
-        self.encoded = encoded
-        self.body_at, self.body = split(encoded)
+    @property
+    def size(self) -> int:
+        return len(self.encoded) + len(self.cut_off)
+
+    @property
+    def expires_at(self) -> float | None:
+        marks = self._marks()
+        return marks.expiry_time or (self._arrived_at + marks.ttl if marks.ttl else None)
+
+    def hold_body_once(self) -> None:
+        if self.body_at >= 0 and self.body and self.encoded.endswith(self.body):
+            self.encoded, self.cut_off = self.encoded[: -len(self.body)], self.body
+
+    def has_plain_header(self) -> bool:
+        marks = self._marks()
+        is_whole = self.body_at >= 0 and len(self.encoded) >= sections.header_size(self.encoded) + 3
+        return is_whole and not (marks.failures or marks.redelivered or marks.ttl)
 
     def returns(self) -> int:
-        if self._returns < 0:
-            self._returns = self.envelope().message.delivery_count
-        return self._returns
+        return self._marks().failures
+
+    def crashes(self) -> int:
+        marks = self._marks()
+        if self._ledger.source.counts_returns:
+            return marks.failures
+        return int(marks.redelivered and self._last_death() is None)
 
     def retry_is_counted(self) -> bool:
-        if not self._ledger.source.counts_retries:
-            return False
-        return not self._ledger.is_capped or (
-            self.body_at >= 0 and sections.has_header(self.encoded)
+        return (
+            self._ledger.source.counts_retries
+            and self.size <= self._ledger.traits.counted_size
+            and self.body_at > 0
+            and sections.header_size(self.encoded) > 0
         )
 
     def is_worn(self) -> bool:
         source = self._ledger.source
-        if not (source.discards and self.mentions(source.returns_annotation)):
-            return source.discards and not source.delivery_limit
-        # Half, since crashes and lost connections count too, and give no chance to copy.
-        near = ((source.delivery_limit or 0) + 1) // 2
-        return (
-            read_count(self.metadata["annotations"].get(source.returns_annotation.decode())) >= near
-        )
+        if not self._marks().redelivered:
+            # Even a first return would end it. While intake is on, its copy would come for ever.
+            return source.delivery_limit == 0 and not self._ledger.is_taking
+        if not source.counts_returns:
+            # A copy sheds the death, so that a return will show: right after a delay of ours,
+            # while the reader of a dead letter wants to see why it died.
+            death = self._last_death()
+            return death is None or (death == "expired" and self.mentions(_KIT_PREFIX))
+        # Whatever limit is seen: a policy may set a lower one, and clients cannot see that.
+        returns = self.metadata["annotations"].get(source.returns_annotation.decode())
+        return read_count(returns) >= (1 if source.delivery_limit in (1, 2) else 2)
 
     def accept(self) -> None:
         self.dispose(ACCEPTED)
 
     def retry(self, delay: float) -> None:
+        if (pointer := self._ledger.unsettled.get(self)) is not None:
+            native.mark_failed(pointer)
         self.dispose(native.MODIFIED)
 
     def reject(self) -> None:
         self.dispose(native.REJECTED)
+
+    def expire(self) -> None:
+        if not self._ledger.traits.expires_returned:
+            self.reject()
+            return
+        # Not to this link again, or it would spin for as long as the broker's clock is behind.
+        if (pointer := self._ledger.unsettled.get(self)) is not None:
+            native.mark_undeliverable(pointer)
+        self.dispose(native.MODIFIED)
 
     def release(self) -> None:
         if self._ledger.to_release is None:
@@ -73,9 +166,24 @@ class AmqpDelivery(AmqpMessage, Delivery):
         # The pointer is found only while the link that delivered it is alive.
         pointer = self._ledger.unsettled.pop(self, None)
         if pointer is not None:
-            if state == native.MODIFIED:
-                native.mark_failed(pointer)
             update(pointer, state)
             settle(pointer)
         if self.on_settled is not None:
             self.on_settled()
+
+    def _last_death(self) -> Any:
+        """Why it was dead-lettered to this queue. Such a message always looks redelivered."""
+        name = self._ledger.traits.death_annotation
+        return self.metadata["annotations"].get(name) if self.mentions(name.encode()) else None
+
+    def _marks(self) -> _Marks:
+        if self._known_marks is None:
+            fields = self.envelope().message
+            has_marks = self._ledger.traits.marks_redelivery and self.body_at > 0
+            self._known_marks = _Marks(
+                fields.delivery_count,
+                has_marks and not fields.first_acquirer,
+                fields.ttl,
+                fields.expiry_time,
+            )
+        return self._known_marks

@@ -47,6 +47,9 @@ _scratch = _Scratch()
 class AmqpMessage(Message):
     """Decodes what surrounds its body only when asked."""
 
+    cut_off = b""
+    """The end of the message, where ``encoded`` lacks it so that a large body is held once."""
+
     def __init__(self, encoded: bytes) -> None:
         self.encoded = encoded
         self.body_at, self.body = sections.split(encoded)
@@ -116,7 +119,7 @@ class Encoder:
         if not (isinstance(origin, AmqpMessage) and origin.body_at >= 0):
             origin = None
         if origin is not None:
-            body = origin.encoded[origin.body_at :]
+            body = origin.encoded[origin.body_at :] + origin.cut_off
         elif message.text:
             body = sections.string_section(message.body)
         else:

@@ -6,7 +6,7 @@ A delivery's pointer must not be used once it is settled or its link is freed.
 """
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any, ClassVar, TypeVar
 
@@ -26,6 +26,7 @@ update: Callable[[Pointer, int], None] = lib.pn_delivery_update
 settle: Callable[[Pointer], None] = lib.pn_delivery_settle
 credit: Callable[[Pointer], int] = lib.pn_link_credit
 grant: Callable[[Pointer, int], None] = lib.pn_link_flow
+unread: Callable[[Pointer], int] = lib.pn_session_incoming_bytes
 remote_state: Callable[[Pointer], int] = lib.pn_delivery_remote_state
 remotely_settled: Callable[[Pointer], bool] = lib.pn_delivery_settled
 
@@ -133,30 +134,42 @@ class Engine:
             pop(collector)
         return touched, wider
 
-    def receive(self, link: Pointer) -> list[tuple[Pointer, bytes]]:
-        """Every complete delivery that waits on a link, with its encoded message."""
+    def receive(
+        self, link: Pointer, parts: list[bytes] | None = None
+    ) -> list[tuple[Pointer, bytes]]:
+        """Every complete delivery that waits on a link, with its encoded message.
+
+        ``parts`` keeps the start of an incomplete one from call to call. Without it that stays in
+        Proton, which never shrinks a delivery's buffer, and keeps it for reuse once settled.
+        """
         current, read, advance = lib.pn_link_current, lib.pn_link_recv, lib.pn_link_advance
-        buffer, view = self._buffer, self._view
+        buffer, view, is_partial = self._buffer, self._view, lib.pn_delivery_partial
         received = []
         for later in range(lib.pn_link_queued(link) - 1, -1, -1):
             delivery = current(link)
             # Only the newest can still be on its way.
-            if not later and lib.pn_delivery_partial(delivery):
-                if lib.pn_delivery_aborted(delivery):
-                    settle(delivery)
+            if not later and is_partial(delivery) and not lib.pn_delivery_aborted(delivery):
+                if parts is not None:
+                    parts += self._read_on(link)
                 break
             size = read(link, buffer, _CHUNK)
             if size < 0 and lib.pn_delivery_aborted(delivery):
                 settle(delivery)
+                if parts:
+                    parts.clear()
                 continue
             encoded = view[:size] if size > 0 else b""
-            if size == _CHUNK and (left := lib.pn_delivery_pending(delivery)):
-                rest = ffi.new("char[]", left)
-                read(link, rest, left)
-                encoded += ffi.buffer(rest)[:]
+            if parts or size == _CHUNK:
+                encoded = b"".join([*(parts or ()), encoded, *self._read_on(link)])
+                if parts:
+                    parts.clear()
             advance(link)
             received.append((delivery, encoded))
         return received
+
+    def _read_on(self, link: Pointer) -> Iterator[bytes]:
+        while (size := lib.pn_link_recv(link, self._buffer, _CHUNK)) > 0:
+            yield self._view[:size]
 
 
 def transfer(link: Pointer, tag: bytes, encoded: bytes) -> Pointer:
@@ -165,6 +178,10 @@ def transfer(link: Pointer, tag: bytes, encoded: bytes) -> Pointer:
     lib.pn_link_send(link, encoded, len(encoded))
     lib.pn_link_advance(link)
     return delivery
+
+
+def mark_undeliverable(delivery: Pointer) -> None:
+    lib.pn_disposition_set_undeliverable(lib.pn_delivery_local(delivery), True)
 
 
 def mark_failed(delivery: Pointer) -> None:

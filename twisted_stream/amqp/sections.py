@@ -4,6 +4,7 @@ Proton keeps only the last of several data sections, and does not say whether a 
 header, so the sections are walked here. What is inside them is still Proton's to read.
 """
 
+import re
 from struct import Struct
 from typing import Any
 
@@ -36,15 +37,18 @@ _OCTETS = {0xA0, 0xB0, 0xA1, 0xB1, 0xA3, 0xB3}
 _SIZE = Struct(">I")
 _read_size = _SIZE.unpack_from
 _frame = Struct(">4sI").pack
+# The ninth of the properties is a timestamp before a timestamp or a null, or else ends the list.
+_INNER_EXPIRY = re.compile(rb"\x83.{8}[\x83\x40]", re.DOTALL).search
+_LAST_EXPIRY = re.compile(rb"\x09(?:(?<=[st]\xc0..)|(?<=[st]\xd0.{8}))", re.DOTALL).search
 
 
-def split(encoded: bytes) -> tuple[int, bytes]:
+def split(encoded: bytes, at: int = 0) -> tuple[int, bytes]:
     """Return where the body's sections begin, and the payload in them.
 
     A structured body comes back as JSON. A malformed message is all payload, at offset -1.
+    ``at`` skips a header section that the caller knows.
     """
     try:
-        at = 0
         # The common shapes, unrolled: this runs for every message.
         while encoded[at + 1] == 0x53:
             code, form = encoded[at + 2], encoded[at + 3]
@@ -68,8 +72,17 @@ def split(encoded: bytes) -> tuple[int, bytes]:
         return -1, encoded
 
 
-def has_header(encoded: bytes) -> bool:
-    return _descriptor(encoded, 0)[0] == HEADER
+def header_size(encoded: bytes) -> int:
+    """The bytes of the header section, if any, in a message that is not malformed."""
+    if not encoded:
+        return 0
+    code, value_at = _descriptor(encoded, 0)
+    return _extent(encoded, value_at)[1] if code == HEADER else 0
+
+
+def may_expire(envelopes: bytes) -> bool:
+    """A quick test, with no false negatives, for an absolute-expiry-time in any of them."""
+    return bool(_INNER_EXPIRY(envelopes) or (b"\x09" in envelopes and _LAST_EXPIRY(envelopes)))
 
 
 def data_section(body: bytes) -> bytes:

@@ -11,7 +11,7 @@ from twisted_stream.amqp import native
 from twisted_stream.amqp.address import DEFAULT_CREDIT, AmqpAddress, Settle
 from twisted_stream.amqp.connection import CLOSE_TIMEOUT, Connection
 from twisted_stream.amqp.connector import Connector
-from twisted_stream.amqp.delivery import AmqpDelivery, Ledger
+from twisted_stream.amqp.delivery import Ledger
 from twisted_stream.amqp.dialects.generic import Dialect
 from twisted_stream.amqp.links import Link
 from twisted_stream.errors import BrokerError, ServiceStopped, StreamError
@@ -39,7 +39,7 @@ class AmqpSubscription:
     def __init__(
         self, connector: Connector, address: AmqpAddress, consumer: IRecipient, random: Random
     ) -> None:
-        self._ledger = Ledger(is_capped=consumer.max_attempts is not None)
+        self._ledger = Ledger(connector.reactor)
         self._connector = connector
         self._address = address
         self._consumer = consumer
@@ -52,7 +52,6 @@ class AmqpSubscription:
         self._link: Link | None = None
         self._attaching: Deferred[None] | None = None
         self._problem: str | None = None
-        self._taking = False
         self._drained: Latch[None] | None = None
 
     def open(self) -> Deferred[Capabilities]:
@@ -60,7 +59,7 @@ class AmqpSubscription:
         return self._attaching.addCallback(lambda _: self.capabilities)
 
     def resume(self) -> None:
-        self._taking = True
+        self._ledger.is_taking = True
         if self._link is not None:
             self._link.endpoint.drain_mode = False
         self.refill()
@@ -70,7 +69,7 @@ class AmqpSubscription:
         if link is None:
             return
         more = held = 0
-        if self._taking and (demand := self._consumer.demand()):
+        if self._ledger.is_taking and (demand := self._consumer.demand()):
             held, vacancies, window = demand
             credit = min(self._credit, window)
             more = credit_to_grant(credit, held, native.credit(link.pointer), vacancies)
@@ -82,7 +81,7 @@ class AmqpSubscription:
             self._connection.linger()
 
     def drain(self) -> Deferred[None]:
-        self._taking = False
+        self._ledger.is_taking = False
         link = self._link
         if link is None or native.credit(link.pointer) <= 0:
             return succeed(None)
@@ -94,7 +93,7 @@ class AmqpSubscription:
         return drained.addCallback(lambda _: self._after_drain())
 
     def close(self, time_left: float = 0) -> Deferred[None]:
-        self._taking = False
+        self._ledger.is_taking = False
         if self._attaching is not None:
             self._attaching.cancel()
         if self._drained is not None:
@@ -115,7 +114,7 @@ class AmqpSubscription:
     async def _attach(self, dialect: Dialect) -> None:
         address, wants_dead = self._address, self._consumer.wants_dead_letter_queue
         source = await dialect.source(address, self._instance, wants_dead=wants_dead)
-        self._ledger.source = source
+        self._ledger.begin(source, dialect.traits)
         connection = dialect.connection
         link = connection.new_link(source.terminus, receiver=True)
         if self._at_most_once:
@@ -132,18 +131,13 @@ class AmqpSubscription:
 
     def _receive(self) -> None:
         assert self._link is not None
-        link, ledger = self._link, self._ledger
-        arrived = {
-            AmqpDelivery(ledger, encoded): pointer
-            for pointer, encoded in self._connection.engine.receive(link.pointer)
-        }
-        if arrived:
-            ledger.unsettled.update(arrived)
-            deliveries = list(arrived)
+        link = self._link
+        if arrived := self._connection.engine.receive(link.pointer):
+            deliveries, fresh = self._ledger.enter(arrived)
             if self._at_most_once:
                 for delivery in deliveries:
                     delivery.accept()
-            self._consumer.deliver(deliveries)
+            self._consumer.deliver(deliveries, fresh)
         if self._drained is not None and link.alive and native.credit(link.pointer) <= 0:
             self._drained.set(None)
 

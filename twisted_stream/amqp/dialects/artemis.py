@@ -26,6 +26,9 @@ class Artemis(Dialect):
         title="Artemis",
         product="apache-activemq-artemis",
         schedules=True,
+        counted_size=100_000,
+        expires_returned=True,
+        paging_size=18 * 1024 * 1024,
         annotations=(
             *("x-opt-ORIG", "x-opt-ingress-time"),
             # Up to 2.43 these route a message, whatever its link says.

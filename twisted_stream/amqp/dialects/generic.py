@@ -29,6 +29,16 @@ class Traits:
     virtual_host_prefix: str = ""
     silent_refusal: float = math.inf
     """A hang-up after the login, and this many seconds in, refuses the virtual host."""
+    marks_redelivery: bool = False
+    """It sets ``first-acquirer`` itself, rather than pass on the publisher's."""
+    death_annotation: str = ""
+    """Tells why it dead-lettered a message."""
+    counted_size: float = math.inf
+    """A message of more bytes than this shows no count of its deliveries."""
+    expires_returned: bool = False
+    """It expires a message that is handed back past its absolute expiry time."""
+    paging_size: float = math.inf
+    """An address that is paging delivers no more while about this many bytes are unsettled."""
     annotations: tuple[str, ...] = ()
     """How the annotations that it adds or obeys begin."""
     properties: tuple[str, ...] = ()
@@ -41,11 +51,11 @@ class Source:
 
     terminus: Terminus
     counts_retries: bool = True
+    counts_returns: bool = True
+    """If not, a message shows only whether it has been delivered before."""
     delivery_limit: int | None = None
     returns_annotation: bytes = b""
     """Tells how far a message has come toward the limit."""
-    discards: bool = False
-    """Whether a message past the limit is gone, rather than dead-lettered."""
     capabilities: Capabilities | None = None
     """Those that were found before the attach."""
 

@@ -26,6 +26,8 @@ class RabbitMq(Dialect):
         schedules=False,
         virtual_host_prefix="vhost:",
         silent_refusal=2.5,
+        marks_redelivery=True,
+        death_annotation="x-last-death-reason",
         annotations=(
             *("x-delivery-count", "x-acquired-count", "x-exchange", "x-routing-key", "x-cc"),
             *("x-opt-deaths", "x-first-death-", "x-last-death-", "x-opt-rabbitmq-"),
@@ -70,8 +72,8 @@ class RabbitMq(Dialect):
             Terminus(queue_path(name), awaited=awaited),
             counts_retries=is_quorum and limit != 0 and is_known,
             delivery_limit=limit,
+            counts_returns=is_quorum,
             returns_annotation=b"x-delivery-count",
-            discards=limit is not None and not queue.dead_letters,
             capabilities=found,
         )
 

@@ -15,6 +15,7 @@ from twisted_stream.embedded.amqp.broker import (
     SubscriptionName,
 )
 from twisted_stream.embedded.amqp.queues import Entry, Queue
+from twisted_stream.embedded.amqp.sections import expires
 from twisted_stream.embedded.amqp.selector import Selector, SelectorError
 
 _PUBLISHER_CREDIT = 1000
@@ -166,6 +167,11 @@ class Outlet:
             kind: Kind = "topic" if self._subscription else "queue"
             self._broker.rejected[self.queue.address].append((kind, entry.encoded))
         if state in (Delivery.ACCEPTED, Delivery.REJECTED):
+            self.queue.remove(entry)
+        elif (
+            state == Delivery.MODIFIED and delivery.remote.undeliverable and expires(entry.encoded)
+        ):
+            # This broker keeps no time for messages, and takes the consumer's word.
             self.queue.remove(entry)
         else:
             failed = state == Delivery.MODIFIED and delivery.remote.failed

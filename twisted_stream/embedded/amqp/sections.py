@@ -17,6 +17,7 @@ _CODES = {
     "amqp:properties:list": 0x73,
     "amqp:application-properties:map": _APPLICATION_PROPERTIES,
 }
+_TTL, _EXPIRY_TIME = (_HEADER, 2), (0x73, 8)
 _DELIVERY_COUNT = 4
 _DELIVERY_TIME = "x-opt-delivery-time"
 
@@ -57,6 +58,12 @@ def delivery_time(encoded: bytes) -> float | None:
         return None
     milliseconds = _map(encoded, _MESSAGE_ANNOTATIONS).get(_DELIVERY_TIME)
     return milliseconds / 1000 if isinstance(milliseconds, int) else None
+
+
+def expires(encoded: bytes) -> bool:
+    """Whether the message has a ttl or an absolute-expiry-time."""
+    fields = ((_section(encoded, code)[0], at) for code, at in (_TTL, _EXPIRY_TIME))
+    return any(isinstance(each, list) and any(each[at : at + 1]) for each, at in fields)
 
 
 def application_properties(encoded: bytes) -> dict[str, object]:
