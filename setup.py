@@ -51,7 +51,13 @@ setup(
             "ruff==0.17.*",
         ],
     },
-    entry_points={"console_scripts": ["twisted-stream = twisted_stream.ops.cli:main"]},
+    entry_points={
+        "console_scripts": ["twisted-stream = twisted_stream.ops.cli:main"],
+        "twisted_stream.brokers": [
+            "amqp = twisted_stream.kinds.amqp:AmqpKind",
+            "sqs = twisted_stream.kinds.sqs:SqsKind",
+        ],
+    },
     classifiers=[
         "Development Status :: 3 - Alpha",
         "Framework :: Twisted",

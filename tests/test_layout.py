@@ -1,6 +1,7 @@
 """Imports run one way, and importing the package costs a production process nothing extra."""
 
 import ast
+import re
 import subprocess
 import sys
 from graphlib import TopologicalSorter
@@ -22,8 +23,25 @@ ALLOWED = {
     "amqp": set(),
     "aws": set(),
     "embedded": {"amqp", "aws"},
-    "testing": {"embedded", "runtime", "amqp", "aws"},
-    "ops": {"runtime", "amqp", "aws", "embedded", "testing"},
+    "kinds": {"amqp", "aws", "embedded"},
+    "testing": {"runtime", "kinds"},
+    "ops": {"runtime", "kinds"},
+}
+PLUG_INS = {"ops", "testing"}
+PLUG_IN_API = {
+    f"{PACKAGE}.{name}"
+    for name in (
+        "kinds",
+        "runtime.plugins",
+        "runtime.service",
+        # What `PluginHost` hands out and takes.
+        "runtime.bindings",
+        "runtime.destinations",
+        "runtime.executors",
+        "runtime.stats",
+        # `check` tries the options against a source, with no service running.
+        "runtime.consume.policy",
+    )
 }
 
 
@@ -55,6 +73,17 @@ def internal_imports():
                 members = [f"{module}.{alias.name}" for alias in node.names]
                 targets = [member if member in known else module for member in members]
             yield from ((name, t) for t in targets if t.partition(".")[0] == PACKAGE)
+
+
+def in_plug_ins(is_wanted):
+    """The source text of each such node in ops/ and testing/."""
+    return [
+        f"{name.removeprefix(f'{PACKAGE}.')}: {ast.unparse(node)}"
+        for name, path in modules()
+        if part_of(name) in PLUG_INS
+        for node in ast.walk(ast.parse(path.read_bytes()))
+        if is_wanted(node)
+    ]
 
 
 def loaded_by(names):
@@ -95,3 +124,59 @@ class LayoutTests(SynchronousTestCase):
         optional = {"botocore", "pydantic", "prometheus_client", "opentelemetry"}
         optional |= {f"{PACKAGE}.embedded", f"{PACKAGE}.testing"}
         self.assertEqual(loaded_by([PACKAGE, *names]) & optional, set())
+
+
+class PlugInTests(SynchronousTestCase):
+    """ops/ and testing/ know a service by its plug-in API, and a broker by its contract."""
+
+    def test_they_import_no_more_of_the_runtime_or_the_kinds(self):
+        beyond = [
+            f"{name} imports {target}"
+            for name, target in internal_imports()
+            if part_of(name) in PLUG_INS
+            and part_of(target) in ALLOWED[part_of(name)]
+            and target not in PLUG_IN_API
+        ]
+        self.assertEqual(beyond, [])
+
+    def test_they_name_no_kind_but_the_default_of_test_app(self):
+        def names_a_kind(node):
+            return isinstance(node, ast.Constant) and node.value in ("amqp", "sqs", "sns", "aws")
+
+        self.assertEqual(in_plug_ins(names_a_kind), ["testing.deployment: 'sqs'"])
+
+    def test_they_probe_no_address_or_broker_for_its_kind(self):
+        def probes(node):
+            return isinstance(node, ast.Call) and re.match(
+                r"(getattr|hasattr|type)\([\w.]*(address|broker|source|destination)[,)]",
+                ast.unparse(node),
+            )
+
+        self.assertEqual(in_plug_ins(probes), [])
+
+    def test_they_touch_nothing_private(self):
+        def is_private(node):
+            return (
+                isinstance(node, ast.Attribute)
+                and re.match("_[a-z]", node.attr)
+                and ast.unparse(node.value) not in ("self", "os", "asyncio", "handle")
+            )
+
+        self.assertEqual(in_plug_ins(is_private), [])
+
+    def test_they_patch_no_service_or_broker(self):
+        def patches(node):
+            if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
+                return re.search(
+                    r"(service|host|broker|destinations|confirms)\b", ast.unparse(node.value)
+                )
+            return isinstance(node, ast.Name) and node.id == "setattr"
+
+        self.assertEqual(in_plug_ins(patches), [])
+
+    def test_they_load_no_kind_unasked_and_a_kind_no_client(self):
+        clients = {f"{PACKAGE}.{name}" for name in ("amqp", "aws", "embedded")}
+        kinds = [f"{PACKAGE}.kinds.amqp", f"{PACKAGE}.kinds.sqs"]
+        tools = [f"{PACKAGE}.{name}" for name in ("ops.cli", "ops.twistd", "testing")]
+        self.assertEqual(loaded_by(tools) & {*kinds, *clients}, set())
+        self.assertEqual(loaded_by(kinds) & clients, set())

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -9,6 +10,8 @@ from twisted.trial.unittest import SynchronousTestCase
 
 from tests.ops.twistd_process import EMBEDDED, ROOT, new_folder
 from twisted_stream import ConfigError
+from twisted_stream.declaration.options import RULES, Rule
+from twisted_stream.interfaces import Seconds, Table, Whole
 from twisted_stream.ops import service_from_config
 from twisted_stream.ops.config import load_config, parse_config
 
@@ -124,6 +127,36 @@ class MistakeTests(SynchronousTestCase):
 
     def test_endless_nesting(self):
         self.assert_refused("names = " + "[" * 5000, "too deeply nested")
+
+
+class Pace(Table, frozen=True, kw_only=True):
+    count: Whole
+    per: Seconds = 1
+
+    def build(self):
+        if not self.per:
+            raise ConfigError("per must be more than zero")
+        return self.count / self.per
+
+
+class InnerTableTests(SynchronousTestCase):
+    def tuning(self, written, **environ):
+        with patch.dict(RULES, pace=Rule(in_config=Pace)):
+            return parse(f"{AMQP}[subscribers.pick]\npace = {written}", **environ).tuning
+
+    def test_the_option_is_what_its_table_builds(self):
+        self.assertEqual(self.tuning('{count = "${N}", per = 2}', N="20"), {"pick": {"pace": 10}})
+
+    def test_a_mistake_names_the_table_and_the_key(self):
+        inner = "[subscribers.pick.pace]: "
+        for written, expected in {
+            "20": "[subscribers.pick]: pace must be a table, such as {count = ..., per = ...}",
+            "{cuont = 1}": f"{inner}unknown option 'cuont'; did you mean count?",
+            "{per = 1}": f"{inner}count is missing; give a whole number",
+            '{count = "x"}': f"{inner}count must be a whole number",
+            "{count = 1, per = 0}": f"{inner}per must be more than zero",
+        }.items():
+            self.assertEqual(str(self.assertRaises(ConfigError, self.tuning, written)), expected)
 
 
 class FileTests(SynchronousTestCase):

@@ -1,11 +1,11 @@
 """The descriptor of an AMQP queue or topic."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from enum import Enum
 from typing import ClassVar, Literal, Self, TypedDict, Unpack
 
 from twisted_stream.errors import ConfigError
-from twisted_stream.interfaces import Address
+from twisted_stream.interfaces import Address, TraceNames
 from twisted_stream.plumbing.values import Duration, count, seconds
 
 DEFAULT_CREDIT = 256
@@ -80,6 +80,20 @@ class AmqpAddress(Address):
     @property
     def is_topic(self) -> bool:
         return self.routing == "topic"
+
+    @property
+    def subscription_name(self) -> str | None:
+        return self.subscription
+
+    @property
+    def trace_names(self) -> TraceNames:
+        return TraceNames(self.kind, may_be_for_replies=self.routing == "raw")
+
+    def whole(self) -> Self:
+        return replace(self, subscription=None)
+
+    def for_one_pass(self, window: int, lease: int) -> Self:
+        return replace(self, credit=window, settle=Settle.AT_LEAST_ONCE)
 
     def prefixed(self, prefix: str) -> Self:
         return self if self.routing == "raw" else super().prefixed(prefix)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from twisted_stream.aws import limits
 from twisted_stream.errors import ConfigError
-from twisted_stream.interfaces import Address
+from twisted_stream.interfaces import Address, TraceNames
 from twisted_stream.plumbing.values import Duration, count, seconds
 
 _ARN = re.compile(r"arn:[\w-]+:(?P<service>sqs|sns):(?P<region>[\w-]+):(?P<account>\w+):([^:]+)")
@@ -50,6 +50,14 @@ class AwsAddress(Address):
     def location(self) -> Location:
         return locate(self.name, self.service)
 
+    @property
+    def short_name(self) -> str:
+        return self.location.short_name
+
+    @property
+    def is_creatable(self) -> bool:
+        return self.create and self.location.form == "name"
+
     def prefixed(self, prefix: str) -> Self:
         return super().prefixed(prefix) if self.location.form == "name" else self
 
@@ -77,6 +85,10 @@ class SnsTopic(AwsAddress):
     @property
     def is_topic(self) -> bool:
         return True
+
+    @property
+    def trace_names(self) -> TraceNames:
+        return TraceNames("aws.sns", is_on_broker_host=False)
 
     def check_source(self, batch: int) -> None:
         raise ConfigError(
@@ -127,6 +139,20 @@ class SqsQueue(AwsAddress):
             vars(self).update(self._normalised())
         except ConfigError as error:
             raise ConfigError(f"SqsQueue({self.name!r}): {error}") from None
+
+    @property
+    def subscribed_topics(self) -> tuple[SnsTopic, ...]:
+        return self.topics
+
+    @property
+    def trace_names(self) -> TraceNames:
+        return TraceNames("aws.sqs", "aws_sqs")
+
+    def existing(self) -> Self:
+        return replace(self, create=False, topics=(), filter=None)
+
+    def for_one_pass(self, window: int, lease: int) -> Self:
+        return type(self)(self.name, wait=1, visibility=lease, prefetch=0)
 
     def renamed(self, rename: Callable[[str], str]) -> Self:
         topics = tuple(topic.renamed(rename) for topic in self.topics)

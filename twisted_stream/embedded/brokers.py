@@ -53,6 +53,12 @@ class EmbeddedAmqpBroker(AmqpBroker):
         stopped = super().stopService().addCallback(self._wiring.close)
         return stopped if self._given else stopped.addCallback(lambda _: self.server.close())
 
+    def dispose(self) -> None:
+        """End at once, on a clock that has stopped. Proton frees nothing until it is told."""
+        self.running = False
+        self.endpoint.hang_up("server")
+        self.endpoint.hang_up("client")
+
 
 class EmbeddedSqsBroker(SqsBroker):
     """SQS and SNS in memory. Brokers given one ``account`` share its queues and topics."""

@@ -2,9 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 from twisted_stream.errors import ConfigError
+
+
+class TraceNames(NamedTuple):
+    """How spans name a place, by OpenTelemetry's messaging conventions."""
+
+    system: str
+    older_system: str | None = None
+    """The same, where earlier conventions spell it otherwise."""
+    is_on_broker_host: bool = True
+    """Whether the host that the broker describes is the one that serves it."""
+    may_be_for_replies: bool = False
+    """Whether it could be one requester's own, and so one of countless names."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,50 @@ class Address:
     def is_topic(self) -> bool:
         """Whether every subscriber gets each message."""
         return False
+
+    @property
+    def short_name(self) -> str:
+        """The name that the server knows, where ``name`` may be a longer form such as a URL."""
+        return self.name
+
+    @property
+    def fifo(self) -> bool:
+        """Whether every message needs a key, and each key is kept in order."""
+        return False
+
+    @property
+    def is_creatable(self) -> bool:
+        """Whether a start makes the place, if it is missing."""
+        return self.create
+
+    @property
+    def subscription_name(self) -> str | None:
+        """Which of a topic's subscriptions this is, if it names one."""
+        return None
+
+    @property
+    def subscribed_topics(self) -> "tuple[Address, ...]":
+        """The topics that a start subscribes this queue to."""
+        return ()
+
+    @property
+    def trace_names(self) -> TraceNames:
+        return TraceNames(self.kind)
+
+    def whole(self) -> Self:
+        """The topic itself, where this is one subscription to it."""
+        return self
+
+    def existing(self) -> Self:
+        """The same place, with nothing that would create it or subscribe it."""
+        return replace(self, create=False)
+
+    def for_one_pass(self, window: int, lease: int) -> Self:
+        """This queue for ``peek`` and ``redrive``, less any tuning that could lose a message.
+
+        They ask for ``window`` messages at once, and hold them on leases of ``lease`` seconds.
+        """
+        return self
 
     def prefixed(self, prefix: str) -> Self:
         """This address under a router's prefix."""

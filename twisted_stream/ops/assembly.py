@@ -14,7 +14,7 @@ from twisted.python.failure import Failure
 from twisted_stream.app import App
 from twisted_stream.errors import ConfigError
 from twisted_stream.interfaces import IBroker
-from twisted_stream.ops.config import AmqpConfig, Config, SqsConfig, load_config, read_text
+from twisted_stream.ops.config import Config, built, load_config
 from twisted_stream.ops.names import doubts_about_names
 from twisted_stream.plumbing.logs import printable
 from twisted_stream.runtime.service import StreamService
@@ -77,40 +77,7 @@ def load_app(config: Config) -> App:
 
 
 def build_brokers(config: Config) -> dict[str, IBroker]:
-    brokers = {}
-    for name, table in config.brokers.items():
-        try:
-            brokers[name] = _amqp(table) if isinstance(table, AmqpConfig) else _sqs(table)
-        except ConfigError as error:
-            raise ConfigError(printable(f"[brokers.{name}]: {error}")) from None
-    return brokers
-
-
-def _amqp(table: AmqpConfig) -> IBroker:
-    options = table.given()
-    if options.pop("embedded"):
-        from twisted_stream.embedded import EmbeddedAmqpBroker
-
-        return EmbeddedAmqpBroker()
-    from twisted_stream.amqp import AmqpBroker
-
-    if path := options.pop("password_file", None):
-        try:
-            options["password"] = read_text(path).rstrip("\r\n")
-        except ConfigError as error:
-            raise ConfigError(f"password_file {path}: {error}") from None
-    return AmqpBroker(**options)
-
-
-def _sqs(table: SqsConfig) -> IBroker:
-    options = table.given()
-    if options.pop("embedded"):
-        from twisted_stream.embedded import EmbeddedSqsBroker
-
-        return EmbeddedSqsBroker(region=table.region) if table.region else EmbeddedSqsBroker()
-    from twisted_stream.aws import SqsBroker
-
-    return SqsBroker(**options)
+    return {name: built(table, f"brokers.{name}") for name, table in config.brokers.items()}
 
 
 def _why_not_imported(error: Exception, module_name: str, folder: Path) -> str:

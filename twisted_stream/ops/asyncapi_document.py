@@ -41,6 +41,8 @@ def asyncapi(service: StreamService) -> dict[str, Any]:
 
 
 class _Document:
+    """Gathers servers, channels and operations, each under a key of its own."""
+
     def __init__(self, service: StreamService) -> None:
         self.servers: Json = {}
         self.channels: Json = {}

@@ -48,6 +48,8 @@ def attach_http(service: StreamService, listen: str) -> HttpServer:
 
 
 class _Page(Resource):
+    """A resource whose GET is answered by one function."""
+
     def __init__(self, answer: Callable[[Request], Answer]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._answer = answer

@@ -22,6 +22,8 @@ IDLE_TIMEOUT = 120
 
 
 class HttpServer(Service):
+    """Listens while it runs, and drops its connections when it stops."""
+
     port: IListeningPort | None = None
     """While listening. ``port.getHost()`` tells what ``tcp:0`` has picked."""
 
@@ -78,6 +80,8 @@ class _Request(Request):
 
 
 class _Channel(HTTPChannel):
+    """A connection that the site can abort, and wait for."""
+
     site: "_Site"
     transport: Any
 
@@ -101,6 +105,8 @@ class _Channel(HTTPChannel):
 
 
 class _Site(Site):
+    """A site that knows its open connections, and logs no request."""
+
     protocol = _Channel  # type: ignore[assignment]
     noisy = False
 

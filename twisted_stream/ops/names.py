@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from difflib import get_close_matches
 
 from twisted_stream.app import App
-from twisted_stream.interfaces import Address, name_of
+from twisted_stream.declaration.destinations import declared_destinations
+from twisted_stream.interfaces import name_of
 from twisted_stream.ops.config import Config
 from twisted_stream.plumbing.logs import printable
 
@@ -19,7 +20,8 @@ def doubts_about_names(config: Config, app: App) -> Iterator[str]:
     """
     if not config.names:
         return
-    declared = set(_declared(config, app))
+    declared = {name_of(each) for each in declared_destinations(app)}
+    declared |= {it["dead_letter"] for it in config.subscribers.values() if "dead_letter" in it}
     unmapped = {_stem(name): name for name in sorted(declared - config.names.keys())}
     for key in config.names:
         if key in declared:
@@ -29,19 +31,6 @@ def doubts_about_names(config: Config, app: App) -> Iterator[str]:
                 f'the app does not declare "{key}"; did you mean "{unmapped[close[0]]}", which '
                 f'is left unmapped? If not, declare "{key}" with app.publishes()'
             )
-
-
-def _declared(config: Config, app: App) -> Iterator[str]:
-    named: list[object] = [each.destination for each in app.publications]
-    named += [each.dead_letter for each in config.subscribers.values()]
-    for each in app.subscribers():
-        named += [
-            each.source,
-            each.options["dead_letter"],
-            each.options["reply_to"],
-            *getattr(each.source, "topics", ()),
-        ]
-    return (name_of(each) for each in named if isinstance(each, Address | str))
 
 
 def _stem(name: str) -> str:

@@ -11,8 +11,8 @@ from opentelemetry import context, trace
 from opentelemetry.trace import Span, SpanKind, StatusCode, TracerProvider
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from twisted_stream.aws.address import AwsAddress
 from twisted_stream.context import CallNext, Context, Publication, PublishNext
+from twisted_stream.errors import ConfigError
 from twisted_stream.headers import CORRELATION_ID
 from twisted_stream.interfaces import Address
 from twisted_stream.message import Headers, Message
@@ -73,7 +73,7 @@ class Spans:
             name, attributes = "send", _operation("send", str(destination))
         else:
             name, attributes = self._sending(destination)
-            if CORRELATION_ID in headers and getattr(destination, "routing", None) == "raw":
+            if CORRELATION_ID in headers and destination.trace_names.may_be_for_replies:
                 # A reply: each requester has its own address, and span names must be few.
                 name = "send"
         span = self._tracer.start_span(name, None, SpanKind.PRODUCER, attributes)
@@ -94,7 +94,7 @@ class Spans:
         source = binding.source
         attributes = self._attributes("process", source.address, source.broker)
         attributes["twisted_stream.subscriber"] = subscriber
-        if subscription := getattr(source.address, "subscription", None):
+        if subscription := source.address.subscription_name:
             attributes["messaging.destination.subscription.name"] = subscription
         return (
             f"process {source.address.name}",
@@ -103,33 +103,25 @@ class Spans:
         )
 
     def _send_attributes(self, destination: Address) -> tuple[str, Attributes]:
-        brokers = self._service.brokers
-        fitting = [
-            name
-            for name, broker in brokers.items()
-            if broker.kind == destination.kind and destination.broker in (None, name)
-        ]
-        # An SQS broker describes SQS's host, which is not SNS's.
-        known = len(fitting) == 1 and _system(destination) != "aws.sns"
-        attributes = self._attributes("send", destination, fitting[0] if known else None)
-        return f"send {destination.name}", attributes
+        try:
+            broker = self._service.plugin_host.destinations.locate(destination).broker
+        except ConfigError:
+            # Several fit, and only the handler that publishes knows which.
+            broker = None
+        return f"send {destination.name}", self._attributes("send", destination, broker)
 
     def _attributes(self, operation: str, address: Address, broker: str | None) -> Attributes:
-        system = _system(address)
+        names = address.trace_names
         attributes = {
-            "messaging.system.name": system,
+            "messaging.system.name": names.system,
             # The same, as earlier conventions spell it and backends still look for it.
-            "messaging.system": system.replace("aws.sqs", "aws_sqs"),
+            "messaging.system": names.older_system or names.system,
             **_operation(operation, address.name),
         }
-        if broker is not None:
+        if broker is not None and names.is_on_broker_host:
             server = urlsplit("//" + self._service.brokers[broker].describe()["host"])
             attributes |= present({"server.address": server.hostname, "server.port": server.port})
         return attributes
-
-
-def _system(address: Address) -> str:
-    return f"aws.{address.service}" if isinstance(address, AwsAddress) else address.kind
 
 
 def _operation(operation: str, destination: str) -> Attributes:

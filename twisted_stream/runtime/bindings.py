@@ -29,7 +29,7 @@ class Binding:
     def topics(self) -> list[Place]:
         """The topics that the source's descriptor subscribes it to."""
         source = self.source
-        return [Place(topic, source.broker) for topic in getattr(source.address, "topics", ())]
+        return [Place(topic, source.broker) for topic in source.address.subscribed_topics]
 
 
 def bind_all(

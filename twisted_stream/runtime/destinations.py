@@ -18,6 +18,11 @@ class Place:
     address: Address
     broker: str
 
+    @property
+    def identity(self) -> tuple[str, bool, str]:
+        """Equal for the descriptors of one place, whatever their options and forms of name."""
+        return self.broker, self.address.is_topic, self.address.short_name
+
 
 @dataclass(frozen=True, slots=True)
 class Route:

@@ -16,6 +16,8 @@ MAX_INSTANT_RETRIES = 200
 
 
 class Alarms:
+    """Gathers errors as the clock runs, and raises the unexpected ones in the test."""
+
     def __init__(self, clock: SteppedClock, test_case: Any) -> None:
         self.failure: type[Exception] = getattr(test_case, "failureException", AssertionError)
         self._expected: tuple[type[BaseException], ...] = ()

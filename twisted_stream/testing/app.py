@@ -3,25 +3,22 @@
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, Self, TypeVar, Unpack
+from typing import Any, Self, TypeVar, Unpack
 
 from twisted.internet.defer import Deferred, DeferredList
 from twisted.logger import globalLogPublisher
 from twisted.python.failure import Failure
 
 from twisted_stream.app import App
-from twisted_stream.aws.address import SnsTopic
 from twisted_stream.context import Handled, PublishOptions
 from twisted_stream.declaration.subscriber import Subscriber
 from twisted_stream.errors import ConfigError, StreamError
-from twisted_stream.interfaces import Destination
+from twisted_stream.interfaces import Address, Destination, StandIn
 from twisted_stream.message import Message
 from twisted_stream.plumbing.values import Duration, count, seconds
-from twisted_stream.runtime.destinations import Place
 from twisted_stream.runtime.plugins import Plugin
 from twisted_stream.runtime.service import StreamService
 from twisted_stream.testing.alarms import Alarms
-from twisted_stream.testing.backends import short_name
 from twisted_stream.testing.clock import MAX_TURNS, Runaway, SteppedClock
 from twisted_stream.testing.dead_letters import dead_letters
 from twisted_stream.testing.deployment import Deployment
@@ -50,7 +47,7 @@ class TestApp:
         app: App,
         test_case: Any = None,
         *,
-        kind: Literal["amqp", "sqs"] | None = None,
+        kind: str | None = None,
         state: Any = ...,
         names: Mapping[str, str] | None = None,
         tuning: Mapping[str, Mapping[str, Any]] | None = None,
@@ -147,15 +144,13 @@ class TestApp:
 
     def published(self, name: Destination) -> list[Message]:
         """All that a queue or a topic has accepted, from the app or from the test."""
-        self._settle()
-        place = self._names.place(name)
-        return self._deployment.backend(place).published(place.address)
+        stand_in, address = self._find(name)
+        return stand_in.published(address)
 
     def queued(self, name: Destination) -> list[Message]:
         """What a queue still holds: waiting, delayed, or delivered and not settled."""
-        self._settle()
-        place = self._names.place(name)
-        return self._deployment.backend(place).queued(place.address)
+        stand_in, address = self._find(name)
+        return stand_in.queued(address)
 
     def dead_letters(self, name: Destination) -> list[Message]:
         """What was given up from a source: copies, then AMQP's rejections or SQS's redrives."""
@@ -168,14 +163,13 @@ class TestApp:
 
     def duplicate_next(self, name: Destination) -> None:
         """Have the broker deliver the next message twice."""
-        place = self._delivering(name)
-        self._deployment.backend(place).server.duplicate_next(short_name(place.address))
+        stand_in, address = self._find(name)
+        stand_in.duplicate_next(address)
 
     def shuffle(self, name: Destination, seed: int | None = None) -> None:
         """From now on, have the broker deliver in an order that the seed decides."""
-        place = self._delivering(name)
-        server = self._deployment.backend(place).server
-        server.shuffle(short_name(place.address), self._seed if seed is None else seed)
+        stand_in, address = self._find(name)
+        stand_in.shuffle(address, self._seed if seed is None else seed)
 
     def fail_next_publish(
         self, name: Destination | None = None, *, times: int = 1, error: StreamError | None = None
@@ -188,13 +182,12 @@ class TestApp:
 
     def fail_next_settle(self, name: Destination) -> None:
         """Lose the next ack, so that its message comes again once time has passed."""
-        place = self._delivering(name)
-        self._deployment.backend(place).fail_next_settle(place.address)
+        stand_in, address = self._find(name)
+        stand_in.fail_next_settle(address)
 
     def server(self, name: Destination) -> Any:
         """The ``AmqpServer`` or the ``Account`` that holds ``name``, for its own controls."""
-        self._settle()
-        return self._deployment.backend(self._names.place(name)).server
+        return self._find(name)[0].server
 
     def start(self) -> None:
         """Start the service, after ``start=False``. A failed start raises its error."""
@@ -263,16 +256,10 @@ class TestApp:
         self._settle()
         return {binding.name for binding in self._names.subscribers(name)}
 
-    def _delivering(self, name: Destination) -> Place:
-        """The place for a fault in delivery. One that never happened would pass a test unearned."""
+    def _find(self, name: Destination) -> tuple[StandIn, Address]:
         self._settle()
         place = self._names.place(name)
-        if isinstance(place.address, SnsTopic):
-            raise ConfigError(
-                f'"{place.address.name}" is an SNS topic, which delivers only through queues; '
-                "give the fault to one of them"
-            )
-        return place
+        return self._deployment.stand_ins[place.broker], place.address
 
     def _wait(self, work: Deferred[T], timeout: float, turns: int = 0) -> T:
         results: list[Any] = []

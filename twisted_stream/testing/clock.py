@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from heapq import heappop, heappush
 from itertools import count
+from typing import Any
 
 from twisted.internet.base import DelayedCall
 from twisted.internet.interfaces import IDelayedCall, IReactorTime
@@ -46,7 +47,7 @@ class SteppedClock(Clock):
         self, delay: float, callable: Callable[..., object], *args: object, **kw: object
     ) -> IDelayedCall:
         call = DelayedCall(
-            self.rightNow + delay, callable, args, kw, self._forget, self._push, self.seconds
+            self.rightNow + delay, callable, args, kw, self.forget, self._push, self.seconds
         )
         self._pending[call] = None
         self._push(call)
@@ -71,7 +72,7 @@ class SteppedClock(Clock):
                     "the app is never idle, though no time passes; "
                     "do its handlers publish to each other in a circle?"
                 )
-            self._forget(call)
+            self.forget(call)
             call.called = 1
             self.depth += 1
             try:
@@ -107,7 +108,7 @@ class SteppedClock(Clock):
     def _push(self, call: DelayedCall) -> None:
         heappush(self._heap, (call.getTime(), next(self._order), call))
 
-    def _forget(self, call: DelayedCall) -> None:
+    def forget(self, call: Any) -> None:
         self._pending.pop(call, None)
         self._lingers.pop(call, None)
 
@@ -144,4 +145,4 @@ class ProcessClock:
         self._killed = True
         # Forgotten rather than cancelled, so that their owners can still cancel them.
         while self._calls:
-            self._clock._forget(self._calls.pop())  # type: ignore[arg-type]
+            self._clock.forget(self._calls.pop())

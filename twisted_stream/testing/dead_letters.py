@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from twisted_stream.context import Handled
 from twisted_stream.headers import DEAD_SOURCE
+from twisted_stream.kinds import load_kind
 from twisted_stream.message import Message
 from twisted_stream.runtime.destinations import Place
 from twisted_stream.testing.deployment import Deployment
@@ -23,13 +24,13 @@ def dead_letters(
     for (target, label), originals in copied.items():
         copies = (
             message
-            for message in deployment.backend(target).published(target.address)
+            for message in deployment.stand_ins[target.broker].published(target.address)
             # SQS's limits may have left no room for the header.
             if message.headers.get(DEAD_SOURCE, label) == label
-            and "DeadLetterQueueSourceArn" not in message.metadata
+            and load_kind(target.address.kind).death_of(message) is None
         )
         found += _one_for_each(originals, copies)
-    given_up = deployment.backend(source).given_up(source.address)
+    given_up = deployment.stand_ins[source.broker].given_up(source.address)
     # The broker files the rejections of all a topic's subscriptions together.
     return [*found, *(_one_for_each(rejected, given_up) if source.address.is_topic else given_up)]
 

@@ -1,39 +1,49 @@
 """An app's stand-in for production: its brokers, its runs, and an outside producer."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from random import Random
 from typing import Any
 
 from twisted_stream.app import App
+from twisted_stream.declaration.destinations import declared_destinations
 from twisted_stream.errors import ConfigError
-from twisted_stream.interfaces import Address, Destination
-from twisted_stream.runtime.destinations import Place
+from twisted_stream.interfaces import Address, Destination, StandIn
+from twisted_stream.kinds import UnknownKind, load_kind
 from twisted_stream.runtime.plugins import Plugin
 from twisted_stream.runtime.service import StreamService
-from twisted_stream.testing.backends import BACKENDS, Backend
 from twisted_stream.testing.clock import ProcessClock, SteppedClock
 from twisted_stream.testing.executors import InlineExecutors
 from twisted_stream.testing.traffic import Traffic
 
+DEFAULT_KIND = "sqs"
+
 
 class Deployment:
+    """Keeps a stand-in for each broker that the app calls for, and runs services on them."""
+
     service: StreamService
 
     def __init__(
         self, app: App, kind: str | None, clock: SteppedClock, seed: int, options: dict[str, Any]
     ) -> None:
-        if kind is not None and kind not in BACKENDS:
-            raise ConfigError(f'kind={kind!r} must be "amqp" or "sqs"')
         self.traffic = Traffic()
-        kinds = _kinds(app, kind)
-        self.kind_is_a_guess = not kinds
-        kinds = kinds or {"sqs": "sqs"}
-        self.backends = {name: BACKENDS[it](clock) for name, it in kinds.items()}
-        self._declared = list(self.backends)
-        self._app = app
+        self.stand_ins: dict[str, StandIn] = {}
+        self._kinds: dict[str, str] = {}
         self._clock = clock
+        addresses = [each for each in declared_destinations(app) if isinstance(each, Address)]
+        self.kind_is_a_guess = kind is None and not addresses
+        # Those with a broker's name first, since one without it may mean the same broker.
+        for address in sorted(addresses, key=lambda each: not each.broker):
+            self._stand_in_for(address)
+        kind = DEFAULT_KIND if self.kind_is_a_guess else kind
+        if kind is not None and kind not in self._kinds.values():
+            try:
+                self._add(kind, kind)
+            except UnknownKind as error:
+                raise ConfigError(f"kind={kind!r} {error}") from None
+        self._declared = list(self.stand_ins)
+        self._app = app
         self._random = Random(seed)
         self._options = options
         self._runs: list[tuple[StreamService, ProcessClock, InlineExecutors]] = []
@@ -43,7 +53,7 @@ class Deployment:
     def new_run(self, observer: Plugin) -> StreamService:
         """Build the service afresh, as a new process would."""
         process = ProcessClock(self._clock)
-        brokers = {name: self.backends[name].connect() for name in self._declared}
+        brokers = {name: self.stand_ins[name].connect() for name in self._declared}
         self.service = service = StreamService(
             self._app, brokers, reactor=process, random=self._random, **self._options
         )
@@ -65,7 +75,7 @@ class Deployment:
         if broker not in self._producers:
             self._producers[broker] = producer = StreamService(
                 App("test"),
-                {broker: self.backends[broker].connect()},
+                {broker: self.stand_ins[broker].connect()},
                 reactor=self._producer_clock,
                 random=self._random,
             )
@@ -77,7 +87,7 @@ class Deployment:
         service, process, executors = self._runs[-1]
         process.kill()
         for name, broker in service.brokers.items():
-            self.backends[name].lose_client(broker)
+            self.stand_ins[name].lose_client(broker)
         service.plugin_host.abandon()
         executors.cancel_tasks()
 
@@ -85,7 +95,7 @@ class Deployment:
         self._producer_clock.kill()
         for service in [*self._producers.values(), *(run[0] for run in self._runs)]:
             for name, broker in service.brokers.items():
-                self.backends[name].dispose_of(broker)
+                self.stand_ins[name].dispose_of(broker)
         for _, _, executors in self._runs:
             executors.close()
 
@@ -93,47 +103,42 @@ class Deployment:
         self, service: StreamService, destination: Destination, home: str | None
     ) -> tuple[Destination, str | None]:
         """Make the broker that a descriptor calls for, if the declaration did not."""
-        if isinstance(destination, Address) and destination.kind in BACKENDS:
+        if isinstance(destination, Address):
             destination = self._provide(service, destination)
         elif home is None and len(self._declared) == 1:
             home = self._declared[0]
         return destination, home
 
     def _provide(self, service: StreamService, address: Address) -> Address:
-        kind = address.kind
-        fitting = [name for name, backend in self.backends.items() if backend.kind == kind]
-        if address.broker and fitting == [kind]:
+        if address.broker and self._of_kind(address.kind) == [address.kind]:
             # The app left this broker unnamed elsewhere, so production has only the one.
-            address = replace(address, broker=kind)
-        for name in [address.broker] if address.broker else fitting or [kind]:
-            if name not in self.backends:
-                self.backends[name] = BACKENDS[kind](self._clock)
+            address = replace(address, broker=address.kind)
+        for name in self._stand_in_for(address):
             if name not in service.brokers:
-                service.plugin_host.add_broker(name, self.backends[name].connect())
+                service.plugin_host.add_broker(name, self.stand_ins[name].connect())
         return address
 
-    def backend(self, place: Place) -> Backend:
-        return self.backends[place.broker]
+    def _stand_in_for(self, address: Address) -> list[str]:
+        """The names of the brokers that it may mean, of which there is now at least one."""
+        kind = address.kind
+        names = [address.broker] if address.broker else self._of_kind(kind) or [kind]
+        if names[0] not in self.stand_ins:
+            try:
+                self._add(names[0], kind)
+            except UnknownKind as error:
+                raise ConfigError(
+                    f'"{address.name}": no embedded broker is of kind "{kind}", which {error}'
+                ) from None
+        return names
 
+    def _of_kind(self, kind: str) -> list[str]:
+        return [name for name, its_kind in self._kinds.items() if its_kind == kind]
 
-def _kinds(app: App, kind: str | None) -> dict[str, str]:
-    """The kind of each broker that the declaration calls for, by name."""
-    addresses = [each for each in _declared(app) if isinstance(each, Address)]
-    for address in addresses:
-        if address.kind not in BACKENDS:
-            raise ConfigError(f'"{address.name}": no embedded broker is of kind "{address.kind}"')
-    kinds = {address.broker: address.kind for address in addresses if address.broker}
-    for each in [*(address.kind for address in addresses), kind]:
-        if each and each not in kinds.values():
-            kinds[each] = each
-    return kinds
-
-
-def _declared(app: App) -> Iterator[object]:
-    for subscriber in app.subscribers():
-        yield from (
-            subscriber.source,
-            subscriber.options["dead_letter"],
-            subscriber.options["reply_to"],
-        )
-    yield from (each.destination for each in app.publications)
+    def _add(self, name: str, kind: str) -> None:
+        stand_in = load_kind(kind).stand_in(self._clock)
+        if stand_in is None:
+            raise ConfigError(
+                f'the kind "{kind}" has no stand-in for TestApp; give its BrokerKind a stand_in '
+                "method, or run a StreamService on a real broker under trial"
+            )
+        self.stand_ins[name], self._kinds[name] = stand_in, kind

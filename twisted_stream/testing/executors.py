@@ -17,6 +17,8 @@ from twisted_stream.testing.clock import ProcessClock, SteppedClock
 
 
 class InlineExecutors(Executors):
+    """Stands in for threads and the asyncio loop."""
+
     def __init__(self, clock: SteppedClock, process: ProcessClock) -> None:
         super().__init__(process)
         self._clock = clock

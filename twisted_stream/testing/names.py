@@ -1,14 +1,11 @@
 """What a test means by a name."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import NoReturn
 
-from twisted_stream.amqp.address import AmqpAddress
 from twisted_stream.interfaces import Destination, name_of
 from twisted_stream.runtime.bindings import Binding
 from twisted_stream.runtime.destinations import Place
-from twisted_stream.testing.backends import short_name, subscription_of
 from twisted_stream.testing.deployment import Deployment
 
 
@@ -33,17 +30,14 @@ class Names:
             return service.plugin_host.bindings[name].source
         if not found:
             self._unknown(name)
-        if len(set(map(_identity, found))) > 1:
+        if len({each.identity for each in found}) > 1:
             raise self._failure(f'"{name}" names several queues or topics; give its descriptor')
-        place = found[0]
-        if isinstance(place.address, AmqpAddress):
-            # A topic's name means the whole topic, not the first subscription to it.
-            return Place(replace(place.address, subscription=None), place.broker)
-        return place
+        # A topic's name means the whole topic, not the first subscription to it.
+        return Place(found[0].address.whole(), found[0].broker)
 
     def readers(self, place: Place) -> list[Binding]:
         bindings = self._deployment.service.plugin_host.bindings.values()
-        return [each for each in bindings if _identity(each.source) == _identity(place)]
+        return [each for each in bindings if each.source.identity == place.identity]
 
     def subscribers(self, name: Destination) -> list[Binding]:
         """Those that read the source ``name``, or else the one that is called so."""
@@ -52,12 +46,12 @@ class Names:
         if not isinstance(name, str) or self._called(name, sources):
             place = self.place(name)
             found = self.readers(place)
-            if wanted := subscription_of(place.address):
-                found = [it for it in found if subscription_of(it.source.address) == wanted]
+            if wanted := place.address.subscription_name:
+                found = [it for it in found if it.source.address.subscription_name == wanted]
         else:
             found = [bindings[name]] if name in bindings else []
         if not found:
-            known = [*(short_name(each.address) for each in sources), *bindings]
+            known = [*(each.address.short_name for each in sources), *bindings]
             self._fail(f'the app has no source or subscriber "{name_of(name)}"', known)
         return found
 
@@ -65,7 +59,7 @@ class Names:
         """What the broker calls a destination, which the app need not have used yet."""
         if isinstance(name, str):
             return self._renames.get(name, name)
-        return short_name(self.place(name).address)
+        return self.place(name).address.short_name
 
     def check_promised(self) -> None:
         """A fault for a misspelt name never happens, and its test would pass unearned."""
@@ -85,17 +79,13 @@ class Names:
     def _unknown(self, name: str) -> NoReturn:
         self._fail(
             f'the app has not used a queue or topic "{name}"',
-            (short_name(each.address) for each in self._places()),
+            (each.address.short_name for each in self._places()),
             "; for another, give its descriptor or declare it with app.publishes()",
         )
 
     def _called(self, name: str, places: Iterable[Place]) -> list[Place]:
         real = self.real(name)
-        return [each for each in places if real in (each.address.name, short_name(each.address))]
+        return [each for each in places if real in (each.address.name, each.address.short_name)]
 
     def _fail(self, what: str, known: Iterable[str], advice: str = "") -> NoReturn:
         raise self._failure(f"{what}; it has: {', '.join(sorted(set(known))) or 'none'}{advice}")
-
-
-def _identity(place: Place) -> tuple[str, str, bool]:
-    return place.broker, short_name(place.address), place.address.is_topic

@@ -11,17 +11,20 @@ from twisted_stream.interfaces import ISender, Outgoing
 from twisted_stream.interfaces.delivery import ReceivedMessage
 from twisted_stream.message import Message
 from twisted_stream.runtime.destinations import Place
-from twisted_stream.testing.backends import short_name
 
 
 @dataclass
 class PublishFault:
+    """How many more publishes are to fail, to one place or to any."""
+
     name: str | None
     times: int
     error: StreamError | None
 
 
 class Traffic:
+    """What the app has sent, and the faults that await its next sends."""
+
     def __init__(self) -> None:
         self.places: dict[Place, None] = {}
         """Everywhere that the app or the test has meant to publish."""
@@ -34,7 +37,7 @@ class Traffic:
 
     def check(self, place: Place, message: Outgoing) -> None:
         for fault in self.faults:
-            if fault.times and fault.name in (None, short_name(place.address)):
+            if fault.times and fault.name in (None, place.address.short_name):
                 fault.times -= 1
                 raise fault.error or Refused("the test asked for this publish to fail")
         source = (message.optional_headers or {}).get(DEAD_SOURCE)
@@ -44,6 +47,8 @@ class Traffic:
 
 @implementer(ISender)
 class _Tap:
+    """A sender that shows each message to the ``Traffic`` first."""
+
     def __init__(self, traffic: Traffic, place: Place, sender: ISender) -> None:
         self._traffic = traffic
         self._place = place

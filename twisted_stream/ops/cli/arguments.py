@@ -5,11 +5,12 @@ from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from twisted_stream.aws.limits import MAX_VISIBILITY
-from twisted_stream.ops.cli.broker import AMQP_PORT, AWS_PORT, REGION
+from twisted_stream.errors import ConfigError
+from twisted_stream.ops.cli.broker import local_servers, port_option
 from twisted_stream.ops.cli.json_lines import MAX_LINE_BYTES
-from twisted_stream.ops.cli.reader import MAX_KEPT, RISK_OPTION
+from twisted_stream.ops.cli.reader import MAX_KEPT, MAX_LEASE, RISK_OPTION
 from twisted_stream.ops.cli.terminal import Exit
+from twisted_stream.plumbing.arguments import some_text
 from twisted_stream.plumbing.logs import printable
 
 _EXIT_CODES = (
@@ -20,17 +21,28 @@ _NAME = "its name in the code, or its real name"
 
 
 class _Parser(ArgumentParser):
+    """Tells of a mistake in one line."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(Exit.MISTAKE, f"{self.prog}: {printable(message)}; see {self.prog} --help\n")
 
 
 class _Command(_Parser):
+    """One command's parser, which gets its own options only if it is the one that runs."""
+
+    describe: Callable[[ArgumentParser], None] | None = None
     _is_parsing = False
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         """Lets an optional positional follow the options, which plain parsing does not."""
         if self._is_parsing:
             return super().parse_known_args(args, namespace)
+        describe, self.describe = self.describe, None
+        try:
+            if describe is not None:
+                describe(self)
+        except ConfigError as error:
+            self.error(str(error))
         self._is_parsing = True
         try:
             return self.parse_known_intermixed_args(args, namespace)
@@ -63,7 +75,7 @@ def parser() -> ArgumentParser:
             "-c", "--config", metavar="FILE", required=name != "broker", help="the app's TOML file"
         )
         command.add_argument("--json", action="store_true", help="print the result as JSON")
-        describe(command)
+        command.describe = describe
     return top
 
 
@@ -88,7 +100,7 @@ def _naming(command: ArgumentParser) -> None:
 
 def _publish(command: ArgumentParser) -> None:
     add = command.add_argument
-    add("destination", metavar="DEST", type=_text, help=f"a queue or topic: {_NAME}")
+    add("destination", metavar="DEST", type=some_text, help=f"a queue or topic: {_NAME}")
     add("payload", metavar="JSON", nargs="?", help="without it, JSON Lines are read")
     add(
         "-f",
@@ -105,18 +117,20 @@ def _publish(command: ArgumentParser) -> None:
         help="a header for every message; may be repeated",
     )
     keys = command.add_mutually_exclusive_group()
-    keys.add_argument("--key", type=_text, help="every message's key; on FIFO, its group")
-    keys.add_argument("--key-field", type=_text, metavar="FIELD", help="the field that has the key")
+    keys.add_argument("--key", type=some_text, help="every message's key; on FIFO, its group")
+    keys.add_argument(
+        "--key-field", type=some_text, metavar="FIELD", help="the field that has the key"
+    )
     add("--topic", action="store_true", help="DEST is a topic")
     _naming(command)
 
 
 def _reading(command: ArgumentParser) -> None:
     add = command.add_argument
-    add("queue", metavar="QUEUE", type=_text, help=_NAME)
+    add("queue", metavar="QUEUE", type=some_text, help=_NAME)
     add(
         "--match",
-        type=_text,
+        type=some_text,
         action="append",
         default=[],
         metavar="TEXT",
@@ -130,7 +144,7 @@ def _reading(command: ArgumentParser) -> None:
     )
     add(
         "--lease",
-        type=_whole(1, MAX_VISIBILITY),
+        type=_whole(1, MAX_LEASE),
         default=30,
         metavar="SECONDS",
         help="how long SQS hides the messages in hand if this command is killed (default: 30)",
@@ -148,7 +162,12 @@ def _peek(command: ArgumentParser) -> None:
 
 def _redrive(command: ArgumentParser) -> None:
     add = command.add_argument
-    add("--to", metavar="DEST", type=_text, help="send all there, rather than each to its source")
+    add(
+        "--to",
+        metavar="DEST",
+        type=some_text,
+        help="send all there, rather than each to its source",
+    )
     add("--to-broker", metavar="NAME", help="DEST's broker, where the app does not tell")
     add("--topic", action="store_true", help="DEST is a topic")
     add("--limit", type=_whole(1, 10**12), metavar="N", help="move at most this many")
@@ -158,29 +177,23 @@ def _redrive(command: ArgumentParser) -> None:
 
 
 def _broker(command: ArgumentParser) -> None:
-    add, port = command.add_argument, _whole(0, 65535)
-    for option, default in (("--amqp-port", AMQP_PORT), ("--aws-port", AWS_PORT)):
-        add(option, type=port, metavar="N", help=f"0 for any (default: the config's, or {default})")
-    add("--region", type=_text, help=f"the AWS region (default: the config's, or {REGION})")
-    add("--no-auto-create", action="store_true", help="SQS queues and SNS topics must be created")
+    for server in local_servers():
+        command.add_argument(
+            port_option(server),
+            dest=port_option(server),
+            type=_whole(0, 65535),
+            metavar="N",
+            help=f"0 for any (default: the config's, or {server.port})",
+        )
+        server.add_options(command)
 
 
 def _misplaced(_: str) -> NoReturn:
     raise ArgumentTypeError("must come after the command")
 
 
-def _text(text: str) -> str:
-    if not text:
-        raise ArgumentTypeError("must not be empty")
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise ArgumentTypeError("must be UTF-8 text") from None
-    return text
-
-
 def _header(text: str) -> tuple[str, str]:
-    name, equals, value = _text(text).partition("=")
+    name, equals, value = some_text(text).partition("=")
     if not (name and equals):
         raise ArgumentTypeError("must be NAME=VALUE")
     return name, value

@@ -11,44 +11,40 @@ from twisted.internet.error import CannotListenError
 from twisted.logger import LogLevel, formatEvent, globalLogPublisher
 
 from twisted_stream.errors import StreamError
+from twisted_stream.interfaces import BrokerTable, LocalServer
+from twisted_stream.kinds import installed_kinds, load_kind
 from twisted_stream.ops.assembly import build_brokers
 from twisted_stream.ops.cli.terminal import Exit, remark, show, show_json
-from twisted_stream.ops.config import SqsConfig, load_config
+from twisted_stream.ops.config import load_config
 
 LOOPBACK = "127.0.0.1"
-AMQP_PORT = 5672
-AWS_PORT = 4566
-REGION = "us-east-1"
+
+
+def local_servers() -> list[LocalServer]:
+    return [server for name in installed_kinds() if (server := load_kind(name).local_server)]
+
+
+def port_option(server: LocalServer) -> str:
+    return f"--{server.name}-port"
 
 
 async def serve(reactor: Any, options: Namespace) -> Exit:
-    from twisted_stream.embedded.amqp import AmqpServer
-    from twisted_stream.embedded.aws import Account
-
-    ports, region = _from_config(options.config) if options.config else ({}, None)
-    region = options.region or region or REGION
-    account = Account(reactor, region, auto_create=not options.no_auto_create)
-
-    def listen(factory: Any, option: str, given: int | None, default: int) -> str:
-        port = default if given is None else given
-        try:
-            listening = reactor.listenTCP(port, factory, backlog=1024, interface=LOOPBACK)
-        except CannotListenError as error:
-            raise StreamError(
-                f"cannot listen on {LOOPBACK}:{port}: {error.socketError.strerror}; "
-                f"give another {option}, or 0 for any"
-            ) from None
-        return f"{LOOPBACK}:{listening.getHost().port}"
-
-    amqp = listen(
-        AmqpServer(reactor), "--amqp-port", options.amqp_port, ports.get("amqp", AMQP_PORT)
-    )
-    aws = listen(account.site(), "--aws-port", options.aws_port, ports.get("sqs", AWS_PORT))
+    configured = _from_config(options.config) if options.config else {}
+    record: dict[str, str] = {}
+    lines = []
+    for server in local_servers():
+        port, table = configured.get(server, (server.port, None))
+        given = vars(options)[port_option(server)]
+        factory, facts = server.build(reactor, options, table)
+        url = _listen(reactor, server, factory, port if given is None else given)
+        record |= {server.name: url, **facts}
+        notes = "".join(f"  ({name} {value})" for name, value in facts.items())
+        lines.append(f"{server.title:<12} {url}{notes}")
     if options.json:
-        show_json({"amqp": f"amqp://{amqp}", "aws": f"http://{aws}", "region": region})
+        show_json(record)
     else:
-        show(f"AMQP 1.0     amqp://{amqp}")
-        show(f"SQS and SNS  http://{aws}  (region {region})")
+        for line in lines:
+            show(line)
         show("Any credentials work. Messages are kept in memory only. Ctrl-C stops.")
     sys.stdout.flush()
     observer: Any = _pass_on_warning
@@ -59,21 +55,29 @@ async def serve(reactor: Any, options: Namespace) -> Exit:
     return Exit.OK
 
 
+def _listen(reactor: Any, server: LocalServer, factory: Any, port: int) -> str:
+    try:
+        listening = reactor.listenTCP(port, factory, backlog=1024, interface=LOOPBACK)
+    except CannotListenError as error:
+        raise StreamError(
+            f"cannot listen on {LOOPBACK}:{port}: {error.socketError.strerror}; "
+            f"give another {port_option(server)}, or 0 for any"
+        ) from None
+    return f"{server.scheme}://{LOOPBACK}:{listening.getHost().port}"
+
+
 def _pass_on_warning(event: dict[str, Any]) -> None:
     # Such as why a topic dropped a message. Twisted prints critical events by itself.
     if event.get("log_level") in (LogLevel.warn, LogLevel.error):
         remark(formatEvent(event))
 
 
-def _from_config(path: str) -> tuple[dict[str, int], str | None]:
-    """The ports of the config's brokers on this machine, by kind, and the region there."""
+def _from_config(path: str) -> dict[LocalServer, tuple[int, BrokerTable]]:
+    """For each server, the port and the table of the first broker that expects it here."""
     config = load_config(path)
-    ports: dict[str, int] = {}
-    region = None
+    found: dict[LocalServer, tuple[int, BrokerTable]] = {}
     for name, broker in build_brokers(config).items():
-        server, table = urlsplit(f"//{broker.describe()['host']}"), config.brokers[name]
-        if server.hostname in (LOOPBACK, "localhost") and server.port and broker.kind not in ports:
-            ports[broker.kind] = server.port
-            if isinstance(table, SqsConfig):
-                region = table.region
-    return ports, region
+        url, server = urlsplit(f"//{broker.describe()['host']}"), config.kinds[name].local_server
+        if server and url.hostname in (LOOPBACK, "localhost") and url.port:
+            found.setdefault(server, (url.port, config.brokers[name]))
+    return found

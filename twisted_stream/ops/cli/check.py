@@ -1,22 +1,17 @@
 """``check``: all that a start would find wrong, with nothing consumed or created."""
 
 from argparse import Namespace
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Coroutine, Iterable
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from typing import Any, Literal
 
 from twisted.internet.defer import Deferred, FirstError, gatherResults
-from zope.interface import implementer
 
-from twisted_stream.amqp.address import AmqpAddress, Settle
-from twisted_stream.amqp.broker import AmqpBroker
 from twisted_stream.app import App
-from twisted_stream.aws.address import AwsAddress, SqsQueue
 from twisted_stream.errors import ConfigError, NotFound, StreamError
-from twisted_stream.interfaces import Address, Capabilities, Delivery, IRecipient, name_of
+from twisted_stream.interfaces import Address, name_of
 from twisted_stream.ops.assembly import build_brokers
-from twisted_stream.ops.cli.naming import identity
+from twisted_stream.ops.cli.reader import Abstainer
 from twisted_stream.ops.cli.session import EMBEDDED, Session, existing
 from twisted_stream.ops.cli.terminal import Exit, counted, show, show_json
 from twisted_stream.ops.config import Config
@@ -35,6 +30,8 @@ _WILL_BE_CREATED: Verdict = ("note", "will be created")
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of the report."""
+
     subject: str
     status: Status
     detail: str
@@ -56,33 +53,9 @@ async def check(reactor: Any, config: Config, app: App, options: Namespace) -> E
     return Exit.FAILED if problems else Exit.OK
 
 
-@implementer(IRecipient)
-class _Abstainer:
-    """The consumer of a subscription that is opened and never resumed."""
-
-    name = "twisted-stream"
-    capacity = 1
-    max_attempts: int | None = None
-    dead_letter: Address | None = None
-    wants_dead_letter_queue = False
-
-    def demand(self) -> tuple[int, int, int] | None:
-        return None
-
-    def deliver(self, deliveries: Sequence[Delivery], fresh: bool = False) -> None:
-        raise AssertionError("a message arrived unasked")
-
-    def has_room(self) -> bool:
-        return True
-
-    def adapt(self, capabilities: Capabilities) -> None:
-        """One pass goes by the facts that it began with."""
-
-    def lose(self, deliveries: Sequence[Delivery]) -> None:
-        """It holds none."""
-
-
 class _Check:
+    """Tries each thing that the app and the config name, side by side."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._reached: set[str] = set()
@@ -99,7 +72,7 @@ class _Check:
             who = f"subscriber {binding.name}"
             source = binding.source
             made = [source, binding.dead_letter]
-            self._created |= {identity(each) for each in made if each and each.address.create}
+            self._created |= {each.identity for each in made if each and each.address.create}
             checks.append((f'{who}, source "{source.address.name}"', self._source(binding)))
             others = [("dead letters", binding.dead_letter), ("replies", binding.reply_to)]
             others += [("topic", each) for each in binding.topics]
@@ -130,7 +103,7 @@ class _Check:
     async def _broker(self, name: str) -> Verdict:
         await self._session.connect(name)
         self._reached.add(name)
-        if self._session.config.brokers[name].embedded:
+        if self._session.config.brokers[name].is_embedded:
             return "note", EMBEDDED
         return "ok", self._session.service.brokers[name].describe()["host"]
 
@@ -154,7 +127,7 @@ class _Check:
         try:
             await self._session.route_to(existing(place))
         except NotFound:
-            if _is_creatable(place.address) or identity(place) in self._created:
+            if place.address.is_creatable or place.identity in self._created:
                 return _WILL_BE_CREATED
             raise
         return "ok", ""
@@ -165,44 +138,30 @@ class _Check:
         if place.broker not in self._reached:
             return _unreached(place)
         verdict: Verdict = ("ok", "")
-        can = _capabilities_once_created(address)
-        if isinstance(broker, AmqpBroker) and isinstance(address, AmqpAddress) and address.is_topic:
-            await self._session.timely(broker.check_topic(address), broker.problem)
+        kind = self._session.config.kinds[place.broker]
+        can = kind.capabilities_once_created(address)
+        if address.is_topic:
+            await self._session.timely(kind.check_topic(broker, address), broker.problem)
             verdict = ("note", "not subscribed to, since that would create a queue")
         else:
-            subscription = broker.subscribe(existing(place).address, _Abstainer())
+            subscription = broker.subscribe(address.existing(), Abstainer())
             try:
                 found = await self._session.timely(subscription.open(), subscription.problem)
             except NotFound:
-                if not _is_creatable(address):
+                if not address.is_creatable:
                     raise
                 verdict = _WILL_BE_CREATED
             else:
                 # A start adds a redrive policy to such a queue, if it has none.
-                added = can.redrive_target if address.create else None
+                added = can.redrive_target if can and address.create else None
                 can = replace(found, redrive_target=found.redrive_target or added)
                 if found.redrive_target and binding.subscriber.options["dead_letter"] is None:
                     await self._session.route_to(Place(found.redrive_target, place.broker))
             finally:
                 await subscription.close()
-        Policy.of(binding.subscriber, can)
+        if can is not None:
+            Policy.of(binding.subscriber, can)
         return verdict
-
-
-def _is_creatable(address: Address) -> bool:
-    by_name = not isinstance(address, AwsAddress) or address.location.form == "name"
-    return address.create and by_name
-
-
-def _capabilities_once_created(address: Address) -> Capabilities:
-    """As far as they bear on a subscriber's options."""
-    of = partial(Capabilities, batch_wait=0)
-    if isinstance(address, AmqpAddress):
-        at_most_once = address.settle is Settle.AT_MOST_ONCE
-        dead = address if (address.create or address.subscription) and not at_most_once else None
-        return of(rejects=True, at_most_once=at_most_once, redrive_target=dead)
-    assert isinstance(address, SqsQueue)
-    return of(ordered=address.fifo, redrive_target=address)
 
 
 def _unreached(place: Place) -> Verdict:

@@ -1,7 +1,6 @@
 """Sending many messages at once, with a bound, and in order where order matters."""
 
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from twisted.python.failure import Failure
@@ -9,6 +8,7 @@ from twisted.python.failure import Failure
 from twisted_stream.errors import StreamError
 from twisted_stream.interfaces import Outgoing
 from twisted_stream.ops.cli.session import Session
+from twisted_stream.plumbing.lanes import Lane, Lanes
 from twisted_stream.plumbing.waiting import Latch
 from twisted_stream.runtime.destinations import Route
 
@@ -36,7 +36,7 @@ class Courier:
         self._session = session
         self._pending = 0
         self._pending_bytes = 0
-        self._lanes: dict[str | None, deque[_Parcel]] = {}
+        self._lanes: Lanes[_Parcel] = Lanes()
         self._progress: Latch[None] = Latch()
 
     def send(self, route: Route, message: Outgoing, lane: str | None, done: Done) -> None:
@@ -44,12 +44,11 @@ class Courier:
         parcel = _Parcel(route, message, lane, done)
         self._pending += 1
         self._pending_bytes += len(message.body)
-        if lane in self._lanes:
-            self._lanes[lane].append(parcel)
-            return
-        if lane is not None:
-            self._lanes[lane] = deque()
-        self._dispatch(parcel)
+        if lane is None:
+            self._dispatch(parcel)
+        else:
+            self._lanes.add(lane, parcel)
+            self._dispatch_next()
 
     async def room(self) -> None:
         while self._pending >= MAX_PENDING or self._pending_bytes >= MAX_PENDING_BYTES:
@@ -61,12 +60,15 @@ class Courier:
 
     def withhold(self) -> None:
         """Give up what waits in a lane. What is with a broker still gets its answer."""
-        for lane in list(self._lanes.values()):
-            self._hold_back(lane, "the command stopped first")
+        self._hold_back(self._lanes.by_key.values(), "the command stopped first")
 
     async def _progressed(self) -> None:
         self._progress = Latch()
         await self._progress.wait()
+
+    def _dispatch_next(self) -> None:
+        for parcel in self._lanes.take(1):
+            self._dispatch(parcel)
 
     def _dispatch(self, parcel: _Parcel) -> None:
         session = self._session
@@ -76,19 +78,19 @@ class Courier:
 
     def _answered(self, failure: Failure | None, parcel: _Parcel) -> None:
         self._end(parcel, failure.value if failure else None)
-        if (lane := self._lanes.get(parcel.lane)) is not None:
+        if (lane := self._lanes.by_key.get(parcel.lane)) is not None:
             if failure:
-                self._hold_back(lane, "an earlier message of its group failed")
-            if lane:
-                self._dispatch(lane.popleft())
-            else:
-                del self._lanes[parcel.lane]
+                self._hold_back([lane], "an earlier message of its group failed")
+            self._lanes.unblock(lane)
+            self._dispatch_next()
         # Last, since whoever waits may send at once.
         self._progress.set(None)
 
-    def _hold_back(self, lane: deque[_Parcel], why: str) -> None:
-        while lane:
-            self._end(lane.popleft(), HeldBack(why))
+    def _hold_back(self, lanes: Collection[Lane[_Parcel]], why: str) -> None:
+        # Until none is left, since whoever is told may send more at once.
+        while parcels := self._lanes.empty(lanes):
+            for parcel in parcels:
+                self._end(parcel, HeldBack(why))
 
     def _end(self, parcel: _Parcel, error: BaseException | None) -> None:
         self._pending -= 1

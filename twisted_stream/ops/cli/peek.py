@@ -11,7 +11,7 @@ from typing import Any
 
 from twisted_stream.headers import DEAD_ATTEMPTS, DEAD_REASON, DEAD_SOURCE, MESSAGE_ID
 from twisted_stream.message import Message
-from twisted_stream.ops.cli.letters import history_of, matches
+from twisted_stream.ops.cli.letters import History, history_of, matches
 from twisted_stream.ops.cli.naming import find
 from twisted_stream.ops.cli.reader import Reader
 from twisted_stream.ops.cli.session import Session, uninterrupted
@@ -24,7 +24,7 @@ _SHOWN_APART = {DEAD_SOURCE, DEAD_REASON, DEAD_ATTEMPTS}
 
 
 async def peek(session: Session, options: Namespace) -> Exit:
-    place = find(session.service, options.queue, options.broker, topic=False)
+    place = find(session, options.queue, options.broker, topic=False)
     await session.reach(place.broker)
     reader = Reader(session, place, options.lease)
     found: list[Message] = []
@@ -38,7 +38,7 @@ async def peek(session: Session, options: Namespace) -> Exit:
             if delivery is None:
                 break
             reader.keep(delivery)
-            if matches(delivery, options.match):
+            if matches(delivery, reader.kind, options.match):
                 found.append(delivery)
             else:
                 passed_over += 1
@@ -47,10 +47,11 @@ async def peek(session: Session, options: Namespace) -> Exit:
 
     # Only now, so that a pager which stops reading keeps no message from its queue.
     for number, message in enumerate(found, 1):
+        history = history_of(message, reader.kind)
         if options.json:
-            show_json(_record(message))
+            show_json(_record(message, history))
         else:
-            for line in _lines(number, message):
+            for line in _lines(number, message, history):
                 show(line)
     if reader.error:
         raise reader.error
@@ -62,13 +63,13 @@ async def peek(session: Session, options: Namespace) -> Exit:
     return Exit.OK
 
 
-def _record(message: Message) -> dict[str, Any]:
+def _record(message: Message, history: History) -> dict[str, Any]:
     text = _as_text(message.body)
     return {
         "id": message.id,
         "key": message.key,
         "sent_at": _time(message),
-        **asdict(history_of(message)),
+        **asdict(history),
         "headers": _plain(message.headers),
         "metadata": _plain(message.metadata),
         "encoding": "base64" if text is None else "utf-8",
@@ -76,9 +77,9 @@ def _record(message: Message) -> dict[str, Any]:
     }
 
 
-def _lines(number: int, message: Message) -> Iterator[str]:
+def _lines(number: int, message: Message, history: History) -> Iterator[str]:
     yield "  ".join(filter(None, (f"#{number}", _cut(message.id or ""), _time(message))))
-    for label, value in asdict(history_of(message)).items():
+    for label, value in asdict(history).items():
         if value is not None:
             yield f"  {label:<9}{_cut(value)}"
     for name, value in message.headers.items():
@@ -115,7 +116,7 @@ def _time(message: Message) -> str | None:
 
 
 def _plain(value: object) -> Any:
-    """AMQP's and SQS's many types, as JSON's few."""
+    """A broker's many types, as JSON's few."""
     if isinstance(value, Mapping):
         return {str(name): _plain(each) for name, each in value.items()}
     if isinstance(value, list | tuple):

@@ -15,7 +15,7 @@ from twisted_stream.headers import PARTITION_KEY
 from twisted_stream.interfaces import Outgoing
 from twisted_stream.ops.cli.courier import Courier, HeldBack
 from twisted_stream.ops.cli.json_lines import numbered_lines, text_of
-from twisted_stream.ops.cli.naming import find, identity, is_fifo
+from twisted_stream.ops.cli.naming import find
 from twisted_stream.ops.cli.session import Session
 from twisted_stream.ops.cli.terminal import Exit, counted, remark, show, show_json
 from twisted_stream.runtime.destinations import Place, Route
@@ -24,7 +24,7 @@ MAX_LINES_NAMED = 10
 
 
 async def publish(session: Session, options: Namespace) -> Exit:
-    place = find(session.service, options.destination, options.broker, topic=options.topic or None)
+    place = find(session, options.destination, options.broker, topic=options.topic or None)
     composer = _Composer(session, place, options)
     if options.payload in (None, "-"):
         with _open(options.file) as file:
@@ -50,7 +50,7 @@ class _Composer:
         codecs = [
             binding.subscriber.options["codec"]
             for binding in session.service.plugin_host.bindings.values()
-            if identity(binding.source) == identity(place)
+            if binding.source.identity == place.identity
         ]
         self._codec = codecs[0] if codecs else session.service.app.codec
         self._as_text = options.text
@@ -58,7 +58,7 @@ class _Composer:
         header_key = self._headers.pop(PARTITION_KEY, None)
         self._key = options.key or header_key
         self._key_field = options.key_field
-        self.is_fifo = is_fifo(place.address)
+        self.is_fifo = place.address.fifo
         if self._as_text and self._key_field:
             raise ConfigError("--key-field reads JSON, so it cannot go with --text")
         if self.is_fifo and not (self._key or self._key_field):

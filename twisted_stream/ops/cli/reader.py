@@ -1,15 +1,12 @@
-"""One pass over the messages that a queue holds now, on either kind of broker."""
+"""One pass over the messages that a queue holds now, on any kind of broker."""
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from uuid import uuid4
 
 from zope.interface import implementer
 
-from twisted_stream.amqp.address import AmqpAddress, Settle
-from twisted_stream.aws.address import SqsQueue
 from twisted_stream.errors import BrokerError, ConfigError, NotFound, Unavailable
 from twisted_stream.headers import REDRIVE
 from twisted_stream.interfaces import Address, Capabilities, Delivery, IRecipient
@@ -22,6 +19,7 @@ WINDOW = 256
 MAX_KEPT = 100_000
 """SQS lets a queue have 120,000 in flight."""
 MAX_KEPT_BYTES = 256 * 1024 * 1024
+MAX_LEASE = 12 * 3600
 QUIET = 1.0
 """With nothing new for this long, ask the broker whether that is all."""
 LATE_GRACE = 0.01
@@ -29,21 +27,43 @@ RISK_OPTION = "--risk-delivery-limit"
 
 
 @implementer(IRecipient)
-class Reader:
+class Abstainer:
+    """The recipient of a subscription that is opened and never resumed."""
+
+    name = "twisted-stream"
+    capacity = 1
+    max_attempts: int | None = None
+    dead_letter: Address | None = None
+    wants_dead_letter_queue = False
+
+    def demand(self) -> tuple[int, int, int] | None:
+        return None
+
+    def deliver(self, deliveries: Sequence[Delivery], fresh: bool = False) -> None:
+        raise AssertionError("a message arrived unasked")
+
+    def has_room(self) -> bool:
+        return True
+
+    def adapt(self, capabilities: Capabilities) -> None:
+        """A command goes by the facts that it began with."""
+
+    def lose(self, deliveries: Sequence[Delivery]) -> None:
+        """It holds none."""
+
+
+class Reader(Abstainer):
     """The caller must ``keep`` or ``remove`` each message that it takes.
 
     What is kept stays unsettled until ``close``, so that the pass does not meet it again.
     """
 
-    name = "twisted-stream"
     capacity = WINDOW
-    max_attempts: int | None = None
-    dead_letter: Address | None = None
-    wants_dead_letter_queue = False
     can: Capabilities
 
     def __init__(self, session: Session, place: Place, lease: int) -> None:
         self.place = existing(place)
+        self.kind = session.config.kinds[place.broker]
         self.window = WINDOW
         self.received = 0
         self.late = 0
@@ -66,7 +86,7 @@ class Reader:
         self._news: Latch[None] = Latch()
         self._drained: Latch[None] | None = None
         broker = session.service.brokers[place.broker]
-        self._subscription = broker.subscribe(_for_one_pass(self.place.address, lease), self)
+        self._subscription = broker.subscribe(self.place.address.for_one_pass(WINDOW, lease), self)
         self._taking = False
 
     async def open(self) -> None:
@@ -76,10 +96,10 @@ class Reader:
             self.can = await self._session.timely(subscription.open(), subscription.problem)
         except NotFound:
             raise missing(self._session.service, self.place) from None
-        if self.place.address.kind == "amqp":
+        if self.kind.has_exact_backlog:
             self._exact_backlog = self.can.backlog
-            if self.can.backlog is None:
-                self.stamp = {REDRIVE: uuid4().hex}
+        if self._exact_backlog is None and not self.kind.times_arrivals:
+            self.stamp = {REDRIVE: uuid4().hex}
 
     def refuse_if_limited(self, what: str) -> None:
         if self.can.delivery_limit is not None:
@@ -172,12 +192,6 @@ class Reader:
         self._subscription.refill()
         self._news.set(None)
 
-    def has_room(self) -> bool:
-        return True
-
-    def adapt(self, capabilities: Capabilities) -> None:
-        """One pass goes by the facts that it began with."""
-
     def lose(self, deliveries: Sequence[Delivery]) -> None:
         why = self._subscription.problem() or "their leases ran out"
         self.cut_short(Unavailable(f"the broker took back the messages in hand: {why}"))
@@ -244,10 +258,3 @@ class Reader:
             self._subscription.drain().addCallback(self._drained.set)
         if self._drained is not None:
             await self._drained.wait()
-
-
-def _for_one_pass(address: Address, lease: int) -> Address:
-    """Without the app's tuning, of which at-most-once would lose what is only looked at."""
-    if isinstance(address, AmqpAddress):
-        return replace(address, credit=WINDOW, settle=Settle.AT_LEAST_ONCE)
-    return SqsQueue(address.name, wait=1, visibility=lease, prefetch=0)

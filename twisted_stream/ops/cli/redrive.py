@@ -4,8 +4,6 @@ import math
 from argparse import Namespace
 from collections import Counter
 from functools import partial
-from typing import Any
-from urllib.parse import urlsplit
 
 from twisted.internet.defer import CancelledError
 from twisted.internet.task import deferLater
@@ -15,7 +13,7 @@ from twisted_stream.headers import DEAD_REASON, DEAD_SOURCE, HISTORY, REDRIVE, T
 from twisted_stream.interfaces import Delivery, Outgoing
 from twisted_stream.ops.cli.courier import Courier, HeldBack
 from twisted_stream.ops.cli.letters import history_of, matches
-from twisted_stream.ops.cli.naming import find, find_source, identity, is_fifo, refuse_if_live
+from twisted_stream.ops.cli.naming import find, find_source, refuse_if_live
 from twisted_stream.ops.cli.reader import WINDOW, Reader
 from twisted_stream.ops.cli.session import Session, existing, uninterrupted
 from twisted_stream.ops.cli.terminal import Exit, ProgressBar, counted, remark, show, show_json
@@ -42,13 +40,12 @@ _WITH_ANOTHER_READER = (
 
 
 async def redrive(session: Session, options: Namespace) -> Exit:
-    service = session.service
-    place = find(service, options.queue, options.broker, topic=False)
+    place = find(session, options.queue, options.broker, topic=False)
     await session.reach(place.broker)
     target = None
     if options.to is not None:
         target = find(
-            service,
+            session,
             options.to,
             options.to_broker,
             topic=options.topic or None,
@@ -60,25 +57,23 @@ async def redrive(session: Session, options: Namespace) -> Exit:
     elif options.topic or options.to_broker:
         raise ConfigError("--topic and --to-broker describe the destination; give --to as well")
     else:
-        refuse_if_live(service, place)
+        refuse_if_live(session.service, place)
     return await _Redrive(session, place, options).run(target)
 
 
 async def _is_same_queue(session: Session, one: Place, other: Place) -> bool:
-    if identity(one) != identity(other):
+    if one.identity != other.identity:
         return False
     if one.address.name == other.address.name:
         return True
-    # Two forms of an SQS name. Only their URLs' paths tell whether the account is the same.
-    broker: Any = session.service.brokers[one.broker]
-    paths = set()
-    for place in (one, other):
-        url = await session.timely(broker.directory.queue_url(place.address), broker.problem)
-        paths.add(urlsplit(url).path)
-    return len(paths) == 1
+    kind, broker = session.config.kinds[one.broker], session.service.brokers[one.broker]
+    first = await session.timely(kind.identify(broker, one.address), broker.problem)
+    return first == await session.timely(kind.identify(broker, other.address), broker.problem)
 
 
 class _Redrive:
+    """One run of the command, which accounts for every message that it meets."""
+
     _progress: ProgressBar
 
     def __init__(self, session: Session, place: Place, options: Namespace) -> None:
@@ -153,14 +148,14 @@ class _Redrive:
         return interrupted
 
     async def _handle(self, delivery: Delivery) -> None:
-        if not matches(delivery, self._options.match):
+        if not matches(delivery, self._reader.kind, self._options.match):
             return self._leave(delivery, "unmatched")
         route = self._target or await self._route_home(delivery)
         if route is None:
             return self._leave(delivery, "no_source")
         if isinstance(route, StreamError):
             return self._fail(delivery, route)
-        lane = delivery.key if is_fifo(route.address) or self._reader.can.ordered else None
+        lane = delivery.key if route.address.fifo or self._reader.can.ordered else None
         if lane not in self._blocked_keys and not self._options.dry_run:
             await self._wait_for_turn()
         # Asked again, since the group's copy in flight may have failed during the wait.
@@ -178,13 +173,13 @@ class _Redrive:
         return self._courier.send(route, copy, lane, partial(self._copied, delivery, route))
 
     async def _route_home(self, delivery: Delivery) -> Route | StreamError | None:
-        source = history_of(delivery).source
+        source = history_of(delivery, self._reader.kind).source
         if not source or source.startswith(TOPIC_SOURCE):
             return None
         if source not in self._routes:
             try:
-                place = find_source(self._session.service, source, self._reader.place)
-                is_here = identity(place) == identity(self._reader.place)
+                place = find_source(self._session, source, self._reader.place)
+                is_here = place.identity == self._reader.place.identity
                 self._routes[source] = None if is_here else await self._route_to(place)
             except StreamError as error:
                 self._routes[source] = error
@@ -244,7 +239,8 @@ class _Redrive:
             await self._courier.room()
             if failures:
                 break
-            copy, history = Outgoing.copy_of(delivery, shed=frozenset()), history_of(delivery)
+            copy = Outgoing.copy_of(delivery, shed=frozenset())
+            history = history_of(delivery, self._reader.kind)
             # What the broker noted of the message would not survive the copy.
             noted = {DEAD_SOURCE: history.source, DEAD_REASON: history.reason}
             copy.optional_headers = {name: value for name, value in noted.items() if value}

@@ -8,9 +8,7 @@ from typing import Any, TypeVar
 from twisted.internet.defer import CancelledError, Deferred, maybeDeferred
 from twisted.logger import globalLogPublisher
 
-from twisted_stream.aws.address import SqsQueue
 from twisted_stream.errors import BrokerError, ConfigError, Unavailable
-from twisted_stream.interfaces import Address
 from twisted_stream.ops.config import Config
 from twisted_stream.plumbing.waiting import Latch, within
 from twisted_stream.runtime.destinations import Place, Route
@@ -25,6 +23,8 @@ EMBEDDED = (
 
 
 class Session:
+    """A command's way to the config's brokers, with a limit on every wait."""
+
     def __init__(self, config: Config, service: StreamService, timeout: float) -> None:
         self.config = config
         self.service = service
@@ -50,7 +50,7 @@ class Session:
 
     async def reach(self, name: str) -> None:
         """Connect to a broker that other processes can see."""
-        if self.config.brokers[name].embedded:
+        if self.config.brokers[name].is_embedded:
             raise ConfigError(f"broker {name}: {EMBEDDED}")
         try:
             await self.connect(name)
@@ -99,7 +99,4 @@ async def uninterrupted(work: Coroutine[Any, Any, None]) -> None:
 
 def existing(place: Place) -> Place:
     """The same place, with nothing that would create or subscribe it."""
-    address: Address = place.address
-    if isinstance(address, SqsQueue):
-        return replace(place, address=replace(address, create=False, topics=(), filter=None))
-    return replace(place, address=replace(address, create=False))
+    return replace(place, address=place.address.existing())
