@@ -39,7 +39,7 @@ class OnEmbeddedAmqp:
 
 class OnRabbitMq:
     replies = True
-    schedules = False
+    schedules = True
     queue_type = "classic"
 
     @cached_property

@@ -15,7 +15,7 @@ from twisted_stream.amqp.connector import Connector
 from twisted_stream.amqp.dialects import DIALECTS
 from twisted_stream.amqp.encoding import Encoder
 from twisted_stream.amqp.reply_queue import ReplyQueue
-from twisted_stream.amqp.sender import SenderPool
+from twisted_stream.amqp.sender import AmqpSender, SenderPool
 from twisted_stream.amqp.settings import Security, Server
 from twisted_stream.amqp.subscription import AmqpSubscription
 from twisted_stream.errors import ConfigError
@@ -104,7 +104,7 @@ class AmqpBroker(Service):
 
     def sender(self, destination: Address) -> ISender:
         assert isinstance(destination, AmqpAddress)
-        return self._senders.get(destination)
+        return self._senders.get(destination, AmqpSender)
 
     def reply_queue(self, on_reply: Callable[[Message], None]) -> Deferred[str]:
         self._reply_queue = self._reply_queue or ReplyQueue(self._connector, on_reply)

@@ -1,7 +1,7 @@
 """Messages to and from AMQP's sections, by the wire conventions."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from itertools import count
 from random import Random
@@ -12,6 +12,7 @@ import proton
 
 from twisted_stream.amqp import sections
 from twisted_stream.amqp.dialects import SHED_ANNOTATIONS, SHED_PROPERTIES
+from twisted_stream.amqp.dialects.generic import Annotations
 from twisted_stream.amqp.native import Envelope
 from twisted_stream.errors import Refused
 from twisted_stream.headers import (
@@ -22,10 +23,8 @@ from twisted_stream.headers import (
     REPLY_TO,
     RETRY_COUNT,
 )
-from twisted_stream.interfaces import Outgoing
+from twisted_stream.interfaces import Delivery, Outgoing
 from twisted_stream.message import Headers, Message
-
-Annotations = dict[proton.symbol, Any]
 
 _IDENTITY = (MESSAGE_ID, CORRELATION_ID, CONTENT_TYPE, REPLY_TO, PARTITION_KEY)
 _TEXT_FIELDS = ((CONTENT_TYPE, "content_type"), (REPLY_TO, "reply_to"), (PARTITION_KEY, "group_id"))
@@ -134,6 +133,23 @@ class Encoder:
         now = int(self._now() * 1000).to_bytes(8)
         return b"".join((before_id, serial, before_time, now, rest, body))
 
+    def smaller(self, message: Outgoing, delay: Annotations | None) -> Iterator[bytes]:
+        """Ever smaller forms of a message that is too large, each with less of what we add."""
+        message.optional_headers = None
+        yield (encoded := self.encode(message, delay))
+        origin = message.origin
+        if not (isinstance(origin, AmqpMessage) and origin.body_at >= 0):
+            return
+        if delay is None and RETRY_COUNT not in (message.headers or ()):
+            # The original did fit, and its dead letter has nowhere else to go.
+            own = sections.before_body(encoded)
+            body = encoded[sum(map(len, own.values())) :]
+            given = sections.before_body(origin.encoded[: origin.body_at])
+            bare = b"".join(given[code] for code in given if code > sections.ANNOTATIONS) + body
+            annotations = own.get(sections.ANNOTATIONS, b"")
+            for prefix in (sections.DURABLE + annotations, annotations, sections.DURABLE, b""):
+                yield prefix + bare
+
     def _template(self, content_type: str | None) -> tuple[bytes, bytes, bytes]:
         """Proton's encoding of a plain envelope, cut where the id's serial and the time go."""
         template = self._templates.get(content_type)
@@ -167,6 +183,10 @@ class Encoder:
             headers = {name: _header_value(name, value) for name, value in headers.items()}
         else:
             annotations = _shed_routing(envelope, headers) | annotations
+            # A ttl would start afresh, and cut a delay short. A dead letter waits for a person.
+            is_retry = RETRY_COUNT in headers
+            expiry = origin.expires_at if isinstance(origin, Delivery) and is_retry else None
+            fields.ttl, fields.expiry_time = 0, expiry or 0
         if origin or annotations:
             envelope.set_annotations(annotations)
 
@@ -202,9 +222,6 @@ def _shed_routing(envelope: Envelope, headers: dict[str, Any]) -> Annotations:
     envelope.clear_user_id()
     for name in SHED_PROPERTIES:
         headers.pop(name, None)
-    if RETRY_COUNT not in headers:
-        # A dead letter has to wait for a person.
-        fields.ttl = fields.expiry_time = 0
     annotations = _tolerantly(envelope.annotations)
     return {k: v for k, v in annotations.items() if not str(k).startswith(SHED_ANNOTATIONS)}
 

@@ -14,11 +14,14 @@ import proton
 from twisted_stream.amqp.native import Values
 
 HEADER = 0x70
+ANNOTATIONS = 0x72
 DATA = 0x75
 SEQUENCE = 0x76
 VALUE = 0x77
 
 NULL_BODY = b"\x00\x53\x77\x40"
+DURABLE = b"\x00\x53\x70\xc0\x02\x01\x41"
+"""The shortest header section that says so."""
 
 _SYMBOLIC = {
     b"amqp:header:list": HEADER,
@@ -87,6 +90,18 @@ def may_expire(envelopes: bytes) -> bool:
 
 def data_section(body: bytes) -> bytes:
     return _frame(b"\x00\x53\x75\xb0", len(body)) + body
+
+
+def before_body(encoded: bytes) -> dict[int, bytes]:
+    """The sections before the body, by their codes, in a message that is not malformed."""
+    at, found = 0, {}
+    while at < len(encoded):
+        code, value_at = _descriptor(encoded, at)
+        if code >= DATA:
+            break
+        end = _extent(encoded, value_at)[1]
+        found[code], at = encoded[at:end], end
+    return found
 
 
 def string_section(body: bytes) -> bytes:

@@ -2,9 +2,9 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable
-from contextlib import suppress
 from itertools import count
-from weakref import WeakValueDictionary
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from twisted.internet.defer import CancelledError, Deferred, succeed
 from twisted.python.failure import Failure
@@ -14,10 +14,11 @@ from twisted_stream.amqp import native
 from twisted_stream.amqp.address import AmqpAddress
 from twisted_stream.amqp.connection import Connection
 from twisted_stream.amqp.connector import Connector
-from twisted_stream.amqp.dialects.generic import Dialect
-from twisted_stream.amqp.encoding import Annotations, Encoder
+from twisted_stream.amqp.dialects.generic import Annotations, Dialect
+from twisted_stream.amqp.dialects.management import Stalled
+from twisted_stream.amqp.encoding import Encoder
 from twisted_stream.amqp.errors import from_condition
-from twisted_stream.amqp.links import Link
+from twisted_stream.amqp.links import Link, Terminus
 from twisted_stream.errors import BrokerError, NotFound, Refused, Unavailable
 from twisted_stream.interfaces import ISender, Outgoing
 from twisted_stream.plumbing.logs import printable
@@ -26,6 +27,8 @@ from twisted_stream.plumbing.waiting import Latch
 WINDOW = 1024
 WINDOW_BYTES = 16 * 1024 * 1024
 MAX_LINKS = 256
+
+S = TypeVar("S", bound="AmqpSender")
 
 
 @implementer(ISender)
@@ -65,7 +68,10 @@ class AmqpSender:
     def send(self, message: Outgoing) -> None:
         if message.dedup_id is not None:
             raise Refused("dedup_id is for SQS and SNS FIFO; AMQP does not deduplicate")
-        encoded = self._encoder.encode(message, self._delay(message) if message.delay else None)
+        if message.delay:
+            self._pool.get(self.address, DelayedSender).schedule(message)
+            return
+        encoded = self._encoder.encode(message)
         if self._credit > 0 and not self._waiting and self._has_window():
             self._transfer(message, encoded)
         else:
@@ -73,8 +79,9 @@ class AmqpSender:
             self._connect()
 
     def withdraw(self, message: Outgoing) -> None:
+        sender = self._pool.get(self.address, DelayedSender) if message.delay else self
         # One that has been sent keeps its place in the window until the broker answers.
-        self._waiting.pop(message, None)
+        sender._waiting.pop(message, None)
 
     def close(self) -> None:
         if self._attaching is not None:
@@ -83,26 +90,21 @@ class AmqpSender:
             self._link.close()
             self._forget_link()
 
-    def _delay(self, message: Outgoing) -> Annotations:
-        if self._connector.dialect is None:
-            raise Unavailable("delay cannot be honoured before the broker is first reached")
-        return self._connector.dialect.delay(message.delay)
+    def _delay(self, message: Outgoing) -> Annotations | None:
+        return None
 
     def _has_window(self) -> bool:
         return len(self._unconfirmed) < WINDOW and self._unconfirmed_bytes < WINDOW_BYTES
 
     def _transfer(self, message: Outgoing, encoded: bytes) -> None:
         assert self._link is not None
-        if message.optional_headers and len(encoded) > self._max_size > 0:
-            message.optional_headers = None
-            # A broker that has taken over may refuse the delay; then the size refuses it below.
-            with suppress(Refused):
-                delay = self._delay(message) if message.delay else None
-                encoded = self._encoder.encode(message, delay)
         if len(encoded) > self._max_size > 0:
-            limit = f"the broker takes at most {self._max_size}"
-            message.finish(Refused(f"{self._label}: the message has {len(encoded)} bytes; {limit}"))
-            return
+            size, forms = len(encoded), self._encoder.smaller(message, self._delay(message))
+            encoded = next((form for form in forms if len(form) <= self._max_size), b"")
+            if not encoded:
+                limit = f"the broker takes at most {self._max_size}"
+                message.finish(Refused(f"{self._label}: the message has {size} bytes; {limit}"))
+                return
         delivery = native.transfer(self._link.pointer, next(self._tags).to_bytes(8), encoded)
         self._unconfirmed[delivery] = (message, encoded)
         self._unconfirmed_bytes += len(encoded)
@@ -143,13 +145,21 @@ class AmqpSender:
 
     def _connect(self, *, again: bool = False) -> None:
         if self._link is None and self._attaching is None:
-            self._attaching = attaching = self._connector.run(self._attach, again=again)
+            self._attaching = attaching = self._connector.run(
+                self._attach, on_error=self._attach_failed, again=again
+            )
             attaching.addBoth(self._attach_ended)
+
+    def _attach_failed(self, error: Exception) -> None:
+        """It is tried again, unless this raises."""
+
+    async def _target(self, dialect: Dialect) -> Terminus:
+        return await dialect.target(self.address)
 
     async def _attach(self, dialect: Dialect) -> None:
         await self._pool.admit(self)
         connection = dialect.connection
-        link = connection.new_link(await dialect.target(self.address), receiver=False)
+        link = connection.new_link(await self._target(dialect), receiver=False)
         await connection.attach(link)
         link.updates = []
         link.on_news = self._news
@@ -194,22 +204,61 @@ class AmqpSender:
         return unconfirmed
 
 
+class DelayedSender(AmqpSender):
+    """Has a link of its own, so that a delay which cannot be kept holds up no other message."""
+
+    _dialect: Dialect
+
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        self._due: WeakKeyDictionary[Outgoing, float] = WeakKeyDictionary()
+
+    def schedule(self, message: Outgoing) -> None:
+        self._due[message] = self._connector.reactor.seconds() + message.delay
+        message.headers = message.headers and dict(message.headers)
+        if self._credit > 0 and not self._waiting and self._has_window():
+            self._transfer(message, b"")
+        else:
+            self._waiting[message] = b""
+            self._connect()
+
+    def _transfer(self, message: Outgoing, encoded: bytes) -> None:
+        # Encoded only now, for the broker that is there and the time that is left.
+        try:
+            encoded = self._encoder.encode(message, self._delay(message))
+        except Refused as error:
+            message.finish(Refused(f"{self._label}: {error}"))
+        else:
+            super()._transfer(message, encoded)
+
+    def _delay(self, message: Outgoing) -> Annotations:
+        return self._dialect.delay(self._due[message])
+
+    def _attach_failed(self, error: Exception) -> None:
+        if isinstance(error, Stalled):
+            raise Unavailable(f"delay cannot be honoured at present: {error}")
+
+    async def _target(self, dialect: Dialect) -> Terminus:
+        self._dialect = dialect
+        return await dialect.delay_target(self.address)
+
+
 class SenderPool:
     """A sender for each destination, and links for at most ``MAX_LINKS`` of them at a time."""
 
     def __init__(self, connector: Connector, encoder: Encoder) -> None:
         self._connector = connector
         self._encoder = encoder
-        self._by_name: WeakValueDictionary[Hashable, AmqpSender] = WeakValueDictionary()
+        self._by_name: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
         self._linked: dict[AmqpSender, None] = {}
         self._queued: OrderedDict[AmqpSender, Deferred[None]] = OrderedDict()
         self._making_room = False
 
-    def get(self, address: AmqpAddress) -> AmqpSender:
-        key = (type(address), address.routing, address.name)
-        sender = self._by_name.get(key)
+    def get(self, address: AmqpAddress, kind: type[S]) -> S:
+        key = (kind, type(address), address.routing, address.name)
+        sender: S | None = self._by_name.get(key)
         if sender is None:
-            sender = self._by_name[key] = AmqpSender(address, self._connector, self._encoder, self)
+            sender = self._by_name[key] = kind(address, self._connector, self._encoder, self)
         elif address.create:
             sender.address = address
         return sender

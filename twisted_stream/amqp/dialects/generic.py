@@ -14,6 +14,8 @@ from twisted_stream.interfaces import Capabilities
 from twisted_stream.plumbing.logs import FaultLog
 from twisted_stream.plumbing.values import seconds
 
+Annotations = dict[proton.symbol, Any]
+
 _LEAST = Capabilities(batch_wait=0, counts_retries=True, keeps_rejected=None)
 
 
@@ -123,13 +125,16 @@ class Dialect:
         copy = AmqpAddress.queue(address.name) if address.routing == "queue" else None
         return known if source.capabilities else replace(known, copy_target=copy)
 
-    def delay(self, seconds: float) -> dict[proton.symbol, Any]:
-        """The annotations that have the broker hold a message back."""
+    async def delay_target(self, address: AmqpAddress) -> Terminus:
+        """Where to send what is to reach ``address`` later. Raises ``Refused`` if nowhere."""
         schedules = self.traits.schedules
         if not ("DELAYED_DELIVERY" in self._offered if schedules is None else schedules):
             why = f"{self.traits.title} does not schedule messages"
             raise Refused(f"delay cannot be honoured: {why}")
-        due = self.connection.reactor.seconds() + seconds
+        return await self.target(address)
+
+    def delay(self, due: float) -> Annotations:
+        """What has the broker hold a message, sent to a ``delay_target``, until that time."""
         return {proton.symbol("x-opt-delivery-time"): int(due * 1000)}
 
 

@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
 from twisted_stream.amqp.address import AmqpAddress, Settle
 from twisted_stream.amqp.connection import Connection
-from twisted_stream.amqp.dialects.generic import Dialect, Source, Traits
+from twisted_stream.amqp.dialects.generic import Annotations, Dialect, Source, Traits
 from twisted_stream.amqp.dialects.management import Stalled
-from twisted_stream.amqp.dialects.rabbitmq_management import Management, queue_path
+from twisted_stream.amqp.dialects.rabbitmq_delays import BIT_PREFIX, LONGEST, DelayQueues, bits
+from twisted_stream.amqp.dialects.rabbitmq_management import Management, exchange_path, queue_path
 from twisted_stream.amqp.dialects.rabbitmq_queues import GUESSED, QueueFacts
 from twisted_stream.amqp.links import Terminus
 from twisted_stream.errors import CREATE_IT, AccessDenied, ConfigError, NotFound, Refused
@@ -23,7 +24,6 @@ class RabbitMq(Dialect):
     traits = Traits(
         title="RabbitMQ",
         product="RabbitMQ",
-        schedules=False,
         virtual_host_prefix="vhost:",
         silent_refusal=2.5,
         marks_redelivery=True,
@@ -31,12 +31,14 @@ class RabbitMq(Dialect):
         annotations=(
             *("x-delivery-count", "x-acquired-count", "x-exchange", "x-routing-key", "x-cc"),
             *("x-opt-deaths", "x-first-death-", "x-last-death-", "x-opt-rabbitmq-"),
+            BIT_PREFIX,
         ),
     )
 
     def __init__(self, connection: Connection, *, delay_queues: bool) -> None:
         super().__init__(connection, delay_queues=delay_queues)
         self._management = Management(connection)
+        self._delays = DelayQueues(self._management, connection.reactor) if delay_queues else None
 
     def check_topic(self, address: AmqpAddress) -> None:
         if address.selector is not None:
@@ -58,6 +60,8 @@ class RabbitMq(Dialect):
             batch_wait=0,
             keeps_rejected=queue.dead_letters if is_known else None,
             copy_target=AmqpAddress.queue(name),
+            # A landing queue would outlive a temporary queue, and wait for it for ever.
+            copy_delay=LONGEST if self._delays and not is_temporary else 0,
             delivery_limit=limit,
             release_reorders=is_quorum,
             backlog=queue.backlog,
@@ -79,12 +83,26 @@ class RabbitMq(Dialect):
 
     async def target(self, address: AmqpAddress) -> Terminus:
         if address.is_topic:
-            return Terminus(f"/exchanges/amq.topic/{quote(address.name, safe='')}")
+            return Terminus(exchange_path("amq.topic", address.name))
         name = _queue_name(address)
         if name is None:
             return Terminus(address.name)
         unknown = address.create and await self._find(name, _QUORUM) is GUESSED
         return Terminus(queue_path(name), awaited=unknown)
+
+    async def delay_target(self, address: AmqpAddress) -> Terminus:
+        if self._delays is None:
+            raise Refused("delay cannot be honoured on RabbitMQ unless delay_queues is true")
+        exchange, key = _exchange_and_key(address)
+        await self._delays.check_awake()
+        # Once the delay is over, nobody could be told that the destination is missing or forbidden.
+        link = self.connection.new_link(await self.target(address), receiver=False)
+        await self.connection.attach(link)
+        link.close()
+        return await self._delays.entrance(exchange, key)
+
+    def delay(self, due: float) -> Annotations:
+        return bits(due - self.connection.reactor.seconds())
 
     async def _find(self, name: str, declaration: dict[str, Any] | None) -> QueueFacts:
         try:
@@ -132,6 +150,17 @@ def _source_name(address: AmqpAddress, instance: str) -> str:
     if name := _queue_name(address):
         return name
     raise ConfigError(f'RabbitMQ reads only from queues, not from "{address.name}"')
+
+
+def _exchange_and_key(address: AmqpAddress) -> tuple[str, str]:
+    if address.is_topic:
+        return "amq.topic", address.name
+    if name := _queue_name(address):
+        return "", name
+    match address.name.split("/"):
+        case ["", "exchanges", exchange, *key] if len(key) < 2:
+            return unquote(exchange), unquote("".join(key))
+    raise Refused("delay cannot be honoured: the address must be a queue or /exchanges/NAME/KEY")
 
 
 def _queue_name(address: AmqpAddress) -> str | None:

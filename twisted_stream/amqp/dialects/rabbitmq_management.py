@@ -59,3 +59,7 @@ class Management(Conversation):
 
 def queue_path(name: str) -> str:
     return f"/queues/{quote(name, safe='')}"
+
+
+def exchange_path(*name_and_key: str) -> str:
+    return "/exchanges/" + "/".join(quote(part, safe="") for part in name_and_key)
