@@ -2,6 +2,7 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
+CBOR = ["cbor2>=6.4"]
 PROMETHEUS = ["prometheus-client>=0.20"]
 OTEL = ["opentelemetry-api>=1.25"]
 
@@ -30,9 +31,11 @@ setup(
         "zope.interface>=7.1",
     ],
     extras_require={
+        "cbor": CBOR,
         "prometheus": PROMETHEUS,
         "otel": OTEL,
         "dev": [
+            *CBOR,
             *PROMETHEUS,
             *OTEL,
             "attrs",

@@ -18,6 +18,7 @@ from zope.interface import implementer
 from tests.runtime.kinds import Job, Kit, on_both_kinds
 from twisted_stream import (
     App,
+    Cbor,
     ConfigError,
     DecodeError,
     EncodeError,
@@ -111,7 +112,7 @@ class Payloads(Kit):
         return [each.payload for each in self.t.deliveries("jobs") if not each.error]
 
     def check_carried(self, annotation, *payloads):
-        for codec in (Json(), MessagePack()):
+        for codec in (Json(), MessagePack(), Cbor()):
             self.assertEqual(self.carry(annotation, *payloads, codec=codec), list(payloads))
 
     def test_every_kind_of_record(self):
@@ -195,12 +196,12 @@ quick = settings(max_examples=50, derandomize=True, deadline=None, database=None
 
 class CodecTests(SynchronousTestCase):
     @quick
-    @given(rich, st.sampled_from([Json(), Json(text=True), MessagePack()]))
+    @given(rich, st.sampled_from([Json(), Json(text=True), MessagePack(), Cbor()]))
     def test_what_is_encoded_decodes_to_the_same(self, payload, codec):
         self.assertEqual(Message(codec.encode(payload)).decode(Rich, codec), payload)
 
     @quick
-    @given(st.binary(), st.sampled_from([Json(), MessagePack()]))
+    @given(st.binary(), st.sampled_from([Json(), MessagePack(), Cbor()]))
     def test_any_other_body_is_a_decode_error(self, body, codec):
         for annotation in (Rich, Placed | Cancelled, ModelJob):
             self.assertRaises(DecodeError, Message(body).decode, annotation, codec)

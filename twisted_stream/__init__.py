@@ -2,7 +2,7 @@
 
 from twisted_stream.app import App
 from twisted_stream.backoff import Backoff
-from twisted_stream.codecs import ICodec, Json, MessagePack, Raw
+from twisted_stream.codecs import Cbor, ICodec, Json, MessagePack, Raw
 from twisted_stream.context import CallNext, Context, Handled, Publication, PublishNext
 from twisted_stream.errors import (
     AccessDenied,
@@ -33,6 +33,7 @@ __all__ = [
     "Backoff",
     "BrokerError",
     "CallNext",
+    "Cbor",
     "ConfigError",
     "Context",
     "DecodeError",

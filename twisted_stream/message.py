@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar, overload
 
-from twisted_stream.codecs import JSON, MESSAGE_PACK, Codec, decode_error, decoder_for
+from twisted_stream.codecs import Codec, codec_for, decode_error, decoder_for
 from twisted_stream.headers import CONTENT_TYPE, MESSAGE_ID, PARTITION_KEY
 
 T = TypeVar("T")
@@ -60,8 +60,7 @@ class Message:
     def decode(self, payload_type: object = Any, codec: Codec | None = None) -> Any:
         """The body as ``payload_type``, or ``DecodeError``."""
         if codec is None:
-            packed = self.headers.get(CONTENT_TYPE) == MESSAGE_PACK.content_type
-            codec = MESSAGE_PACK if packed else JSON
+            codec = codec_for(self.headers.get(CONTENT_TYPE))
         decode = decoder_for(codec, payload_type)
         try:
             return decode(self.body)

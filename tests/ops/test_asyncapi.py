@@ -1,6 +1,7 @@
 import gzip
 import json
 from dataclasses import dataclass, make_dataclass
+from enum import Enum
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal, Optional
@@ -10,6 +11,7 @@ import pydantic
 from jsonschema import Draft7Validator
 from twisted.internet.task import Clock
 from twisted.trial.unittest import SynchronousTestCase
+from typing_extensions import TypeAliasType
 
 from twisted_stream import (
     DISCARD,
@@ -247,6 +249,12 @@ class PayloadTests(DocumentCase):
     def test_a_discriminated_union_of_pydantic_models(self):
         pet = Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
         self.check(pet, [{"kind": "dog"}, {"kind": "cat", "in": 9}], [{"kind": "cat", "in": 10}])
+
+    def test_an_alias_of_a_union_with_an_enum_tag_and_a_path(self):
+        kind = Enum("Kind", {"SAVED": "saved"})
+        saved = make_dataclass("Saved", [("kind", Literal[kind.SAVED]), ("to", Path)])
+        good = [{"kind": "saved", "to": "/a"}, {"kind": "sent"}, None]
+        self.check(TypeAliasType("Event", saved | Sent | None), good, [{"kind": "saved", "to": 1}])
 
     def test_an_optional_payload(self):
         self.check(Optional[Order], [None, {"id": 1}], [1])  # noqa: UP045

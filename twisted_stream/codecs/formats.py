@@ -1,211 +1,151 @@
-"""The codec interface, and the plain body formats."""
+"""JSON and MessagePack, and what any format shares that carries the same payload types."""
 
-import sys
-from collections.abc import Callable
-from enum import Enum
-from functools import lru_cache
-from typing import Any, Literal, Protocol
+from codecs import BOM_UTF8
+from decimal import Decimal
+from typing import Any, Literal
 
 import msgspec
-from twisted.python.reflect import safe_str
-from zope.interface import Attribute, Interface, implementer
+from zope.interface import implementer
 
-from twisted_stream.codecs.payload_types import Decoder, pydantic_adapter, tagged_decoder
-from twisted_stream.errors import ConfigError, DecodeError, EncodeError
-
-TEXT = "text/plain; charset=utf-8"
-BINARY = (bytes, bytearray, memoryview)
-
-
-class ICodec(Interface):
-    """A body format. ``bytes`` and ``str`` payloads pass by every codec untouched."""
-
-    content_type: str | None = Attribute("Sent as ``content-type`` with what this encodes.")
-
-    def encode(payload: Any) -> bytes:
-        """Return the body for ``payload``."""
-
-    def decoder(payload_type: Any) -> Decoder:
-        """Return a function from a body to ``payload_type``; whatever it raises means junk.
-
-        Called once, when the handler is mounted. Raise here for a type that is not supported.
-        """
+from twisted_stream.codecs.interface import ICodec
+from twisted_stream.codecs.mending import mended
+from twisted_stream.codecs.payload_types import DecHook, Decoder, typed_decoder
+from twisted_stream.codecs.reasons import charset_reason, java_reason
+from twisted_stream.codecs.writing import EncHook, Writers
+from twisted_stream.errors import DecodeError
 
 
-class Codec(Protocol):
-    """``ICodec``, for type checkers."""
+class Format:
+    """A codec made of a syntax. A body that decodes at once pays nothing for those that do not."""
 
-    @property
-    def content_type(self) -> str | None: ...
-    def encode(self, payload: Any, /) -> bytes: ...
-    def decoder(self, payload_type: Any, /) -> Decoder: ...
+    is_json = False
 
-
-class _Msgspec:
-    def __init__(
-        self,
-        module: Any,
-        decimal_format: Literal["string", "number"],
-        enc_hook: Callable[[Any], Any] | None,
-        dec_hook: Callable[[type, Any], Any] | None,
-    ) -> None:
-        self._module = module
-        self._enc_hook = enc_hook
+    def __init__(self, writers: Writers, dec_hook: DecHook | None) -> None:
+        self._writers = writers
         self._dec_hook = dec_hook
-        self._encode = module.Encoder(enc_hook=self._plain, decimal_format=decimal_format).encode
+        # A subclass's own encode() must not be passed by.
+        self._known_writers = writers.chosen if type(self).encode is Format.encode else None
 
     def encode(self, payload: Any) -> bytes:
-        body: bytes = self._encode(payload)
-        return body
+        return self._writers.for_class(type(payload))(payload)
 
     def decoder(self, payload_type: Any) -> Decoder:
-        adapter = pydantic_adapter(payload_type)
-        if adapter is not None:
-            return self._pydantic_decoder(adapter)
-        return tagged_decoder(payload_type, self._decoder) or self._decoder(payload_type)
+        read = typed_decoder(payload_type, self, self._dec_hook)
 
-    def _decoder(self, payload_type: Any) -> Decoder:
-        decode: Decoder = self._module.Decoder(payload_type, dec_hook=self._dec_hook).decode
-        unknown = isinstance(msgspec.inspect.type_info(payload_type), msgspec.inspect.CustomType)
-        if unknown and self._dec_hook is None and payload_type is not object:
-            raise TypeError("use a dataclass, Struct, attrs class, TypedDict or pydantic model")
+        def decode(body: bytes) -> Any:
+            try:
+                return read(body)
+            except (ValueError, msgspec.DecodeError) as error:
+                return self._try_again(body, error, read, payload_type)
+
         return decode
 
-    def _pydantic_decoder(self, adapter: Any) -> Decoder:
-        plain = self._module.Decoder().decode
-        return lambda body: adapter.validate_python(plain(body))
+    def typed(self, annotation: Any, dec_hook: DecHook) -> Decoder:
+        raise NotImplementedError
 
-    def _plain(self, value: Any) -> Any:
-        pydantic = sys.modules.get("pydantic")
-        if pydantic is not None and isinstance(value, pydantic.BaseModel):
-            return self._pydantic_value(value)
-        if self._enc_hook is None:
-            raise TypeError(f"{type(value).__name__} is not a type that can be encoded")
-        return self._enc_hook(value)
+    def load(self, body: bytes) -> Any:
+        raise NotImplementedError
 
-    def _pydantic_value(self, model: Any) -> Any:
-        return model.model_dump(mode="json", by_alias=True)
+    def dump(self, plain: Any) -> bytes:
+        raise NotImplementedError
+
+    def _try_again(self, body: bytes, error: Exception, read: Decoder, payload_type: Any) -> Any:
+        if reason := java_reason(body):
+            raise DecodeError(reason) from None
+        plain = self.load(body)
+        better = mended(plain, payload_type, serde=not self.is_json)
+        if better == plain:
+            raise error
+        return read(self.dump(better))
 
 
 @implementer(ICodec)
-class Json(_Msgspec):
+class Json(Format):
     """JSON, the default codec.
 
-    ``text=True`` sends an AMQP string body, which JMS reads as a ``TextMessage``. The other
-    arguments are msgspec's.
+    ``text=True`` sends an AMQP string body, which JMS reads as a ``TextMessage``.
+    ``strict=False`` reads ``"1"`` as a number. The other arguments are msgspec's.
     """
+
+    is_json = True
 
     def __init__(
         self,
         *,
         text: bool = False,
+        strict: bool = True,
         decimal_format: Literal["string", "number"] = "string",
-        enc_hook: Callable[[Any], Any] | None = None,
-        dec_hook: Callable[[type, Any], Any] | None = None,
+        enc_hook: EncHook | None = None,
+        dec_hook: DecHook | None = None,
     ) -> None:
-        super().__init__(msgspec.json, decimal_format, enc_hook, dec_hook)
+        writers = Writers(
+            lambda hook: msgspec.json.Encoder(enc_hook=hook, decimal_format=decimal_format).encode,
+            enc_hook,
+            finite=(float, Decimal) if decimal_format == "number" else (float,),
+            is_json=True,
+        )
+        super().__init__(writers, dec_hook)
         self.content_type: str | None = "application/json"
         self.text = text
+        self._strict = strict
 
-    def _pydantic_decoder(self, adapter: Any) -> Decoder:
-        decode: Decoder = adapter.validator.validate_json
-        return decode
+    def typed(self, annotation: Any, dec_hook: DecHook) -> Decoder:
+        return msgspec.json.Decoder(annotation, strict=self._strict, dec_hook=dec_hook).decode
 
-    def _pydantic_value(self, model: Any) -> Any:
-        return msgspec.Raw(model.model_dump_json(by_alias=True))
+    def load(self, body: bytes) -> Any:
+        # Numbers stay as they were written, for a Decimal's sake.
+        return msgspec.json.Decoder(float_hook=msgspec.Raw).decode(body)
+
+    def dump(self, plain: Any) -> bytes:
+        return msgspec.json.encode(plain)
+
+    def _try_again(self, body: bytes, error: Exception, read: Decoder, payload_type: Any) -> Any:
+        if reason := java_reason(body) or charset_reason(body):
+            raise DecodeError(reason) from None
+        if body.startswith(BOM_UTF8):
+            body = body.removeprefix(BOM_UTF8)
+            try:
+                return read(body)
+            except msgspec.ValidationError as next_error:
+                error = next_error
+        if not str(error).startswith("Invalid RFC3339"):
+            raise error
+        return super()._try_again(body, error, read, payload_type)
 
 
 @implementer(ICodec)
-class MessagePack(_Msgspec):
-    """MessagePack, for the same payload types as JSON. The arguments are msgspec's."""
+class MessagePack(Format):
+    """MessagePack, for the same payload types as JSON.
+
+    A record is read from a map or an array. ``arrays=True`` writes as Rust's rmp-serde does:
+    records as arrays, UUIDs as bytes and times as text. The other arguments are msgspec's.
+    """
 
     def __init__(
         self,
         *,
-        enc_hook: Callable[[Any], Any] | None = None,
-        dec_hook: Callable[[type, Any], Any] | None = None,
+        arrays: bool = False,
+        enc_hook: EncHook | None = None,
+        dec_hook: DecHook | None = None,
     ) -> None:
-        super().__init__(msgspec.msgpack, "string", enc_hook, dec_hook)
+        uuids: Literal["bytes", "canonical"] = "bytes" if arrays else "canonical"
+        writers = Writers(
+            lambda hook: msgspec.msgpack.Encoder(enc_hook=hook, uuid_format=uuids).encode,
+            enc_hook,
+            arrays=arrays,
+        )
+        super().__init__(writers, dec_hook)
         self.content_type: str | None = "application/msgpack"
 
+    def typed(self, annotation: Any, dec_hook: DecHook) -> Decoder:
+        return msgspec.msgpack.Decoder(annotation, dec_hook=dec_hook).decode
 
-@implementer(ICodec)
-class Raw:
-    """No encoding: payloads are ``bytes`` or ``str``, and any other type is a mistake."""
+    def load(self, body: bytes) -> Any:
+        return msgspec.msgpack.decode(body)
 
-    def __init__(self, content_type: str | None = None) -> None:
-        self.content_type = content_type
-
-    def encode(self, payload: Any) -> bytes:
-        raise TypeError("it takes bytes or str")
-
-    def decoder(self, payload_type: Any) -> Decoder:
-        if payload_type is Any:
-            return bytes
-        raise TypeError("it gives bytes or str")
+    def dump(self, plain: Any) -> bytes:
+        return msgspec.msgpack.encode(plain)
 
 
 JSON = Json()
 MESSAGE_PACK = MessagePack()
-
-
-def decoder_for(codec: Codec, payload_type: Any) -> Decoder:
-    try:
-        return _cached_decoder(codec, payload_type)
-    except TypeError:
-        # The codec or the annotation cannot be hashed.
-        return _decoder(codec, payload_type)
-
-
-def _decoder(codec: Codec, payload_type: Any) -> Decoder:
-    if payload_type is bytes:
-        return bytes
-    if payload_type is str:
-        return bytes.decode
-    try:
-        return codec.decoder(payload_type)
-    except Exception as error:
-        raise ConfigError(
-            f"the {type(codec).__name__} codec cannot decode {payload_type!r}: {error}"
-        ) from None
-
-
-_cached_decoder: Callable[..., Decoder] = lru_cache(256)(_decoder)
-
-
-def encode(codec: Codec, payload: Any) -> tuple[bytes, str | None, bool]:
-    """Return the body, its content type, and whether it travels as an AMQP string."""
-    try:
-        if isinstance(payload, BINARY):
-            return bytes(payload), codec.content_type if isinstance(codec, Raw) else None, False
-        if isinstance(payload, str) and not isinstance(payload, Enum):
-            return payload.encode(), (isinstance(codec, Raw) and codec.content_type) or TEXT, True
-        body = codec.encode(payload)
-        if type(body) is not bytes:
-            if not isinstance(body, BINARY):
-                raise TypeError(f"its encode() returned {type(body).__name__}, not bytes")
-            body = bytes(body)
-        return body, codec.content_type, getattr(codec, "text", False)
-    except Exception as error:
-        raise EncodeError(
-            f"the {type(codec).__name__} codec cannot encode a {type(payload).__name__}: {error}"
-        ) from error
-
-
-def decode_error(error: Exception) -> DecodeError:
-    """Say what is wrong with a body without quoting it, since the text reaches logs."""
-    pydantic = sys.modules.get("pydantic")
-    if pydantic is not None and isinstance(error, pydantic.ValidationError):
-        first = error.errors(include_input=False)[0]
-        path = "".join(f".{step}" for step in first["loc"])
-        return DecodeError(f"{first['type']} - at `${path}`")
-    if isinstance(error, RecursionError):
-        return DecodeError("the body is nested too deeply")
-    text = safe_str(error)
-    if isinstance(error, msgspec.ValidationError) and text.startswith(_QUOTING):
-        _, at, path = text.rpartition(" - at `$")
-        text = "Not one of the allowed values" + (at + path if at else "")
-    return DecodeError(text[:300] or type(error).__name__)
-
-
-_QUOTING = ("Invalid enum value ", "Invalid value ")

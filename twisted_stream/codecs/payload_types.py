@@ -1,63 +1,127 @@
-"""The payload annotations that msgspec does not decode by itself."""
+"""Choosing how an annotation is read, and refusing one that could not be."""
 
-import sys
-from collections.abc import Callable
-from types import UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from pathlib import PurePath
+from typing import Any, Protocol
 
 import msgspec
 
+from twisted_stream.codecs.annotations import (
+    class_of,
+    is_pydantic,
+    literal_values,
+    members,
+    unaliased,
+)
+from twisted_stream.codecs.pydantic_types import pydantic_adapter, validator
+from twisted_stream.codecs.unions import enum_tagged_decoder, tagged_decoder
+
 Decoder = Callable[[bytes], Any]
+DecHook = Callable[[type, Any], Any]
 
 
-def pydantic_adapter(payload_type: Any) -> Any:
-    """A ``TypeAdapter`` if the annotation involves a pydantic class, else ``None``."""
-    # A user's model has already imported pydantic; nobody else should pay for it.
-    pydantic = sys.modules.get("pydantic")
-    if pydantic is None or not _involves_pydantic(payload_type):
+class Syntax(Protocol):
+    """What differs between formats that carry the same types."""
+
+    is_json: bool
+
+    def typed(self, annotation: Any, dec_hook: DecHook, /) -> Decoder:
+        """msgspec's decoder."""
+
+    def load(self, body: bytes, /) -> Any:
+        """The body as plain values."""
+
+
+def verbatim_decoder(annotation: Any) -> Decoder | None:
+    """The decoder for text or bytes, under whatever name: they pass by every codec."""
+    kinds = {_verbatim_kind(member) for member in members(annotation)}
+    if kinds not in ({str}, {bytes}):
         return None
-    return pydantic.TypeAdapter(payload_type)
+    read: Decoder = bytes.decode if kinds == {str} else bytes
+    annotation = unaliased(annotation)
+    if annotation in (str, bytes):
+        return read
+    if adapter := pydantic_adapter(annotation):
+        validate = validator(adapter, annotation, of_json=False)
+        return lambda body: validate(read(body))
+    return lambda body: msgspec.convert(read(body), annotation)
 
 
-def _involves_pydantic(annotation: Any) -> bool:
-    return hasattr(annotation, "__pydantic_validator__") or any(
-        _involves_pydantic(argument) for argument in get_args(annotation)
-    )
+def typed_decoder(annotation: Any, syntax: Syntax, user_hook: DecHook | None) -> Decoder:
+    """Raises ``TypeError`` for an annotation whose payloads would not arrive as they were sent."""
+    if any(map(_verbatim_kind, members(annotation))):
+        raise TypeError(
+            "text and bytes travel as they are, so nothing tells them from the union's other "
+            "members; take str or bytes alone, or make the union a field of a class"
+        )
+    hook = _dec_hook(syntax.is_json, user_hook)
+
+    def build(annotation: Any) -> Decoder:
+        annotation = unaliased(annotation)
+        if adapter := pydantic_adapter(annotation, hooked=user_hook is not None):
+            validate = validator(adapter, annotation, of_json=syntax.is_json)
+            return validate if syntax.is_json else lambda body: validate(syntax.load(body))
+        if decode := tagged_decoder(annotation, build) or enum_tagged_decoder(annotation, build):
+            return decode
+        for cls in _custom_classes(msgspec.inspect.type_info(annotation), set()):
+            if user_hook is None and cls is not object and not _is_known(cls):
+                raise TypeError(
+                    f"it does not know {getattr(cls, '__name__', cls)}; give it a dec_hook, or "
+                    "use a dataclass, Struct, attrs class, TypedDict or pydantic model"
+                )
+        return syntax.typed(annotation, hook)
+
+    return build(annotation)
 
 
-def tagged_decoder(payload_type: Any, decoder: Callable[[Any], Decoder]) -> Decoder | None:
-    """Decode a union of plain classes by the ``Literal`` field that tells them apart."""
-    if get_origin(payload_type) is Annotated:
-        payload_type = get_args(payload_type)[0]
-    members = get_args(payload_type)
-    if get_origin(payload_type) not in (Union, UnionType) or not all(map(_is_record, members)):
-        return None
-    literals = [_literal_fields(member) for member in members]
-    for field in literals[0]:
-        tags = [tag for fields in literals for tag in fields.get(field, ())]
-        if all(field in fields for fields in literals) and len(set(tags)) == len(tags):
-            break
-    else:
-        raise TypeError("each member of a union needs the same Literal field, with its own value")
-    by_tag = {
-        tag: decoder(member)
-        for member, fields in zip(members, literals, strict=True)
-        for tag in fields[field]
-    }
-    read_tag = decoder(
-        msgspec.defstruct("Tag", [("tag", Literal[tuple(tags)])], rename={"tag": field})
-    )
-    return lambda body: by_tag[read_tag(body).tag](body)
+def is_path(cls: Any) -> bool:
+    return isinstance(cls, type) and issubclass(cls, PurePath)
 
 
-def _is_record(member: Any) -> bool:
-    return (
-        isinstance(member, type)
-        and hasattr(member, "__annotations__")
-        and not issubclass(member, msgspec.Struct)
-    )
+def _is_known(cls: Any) -> bool:
+    return is_pydantic(cls) or is_path(cls)
 
 
-def _literal_fields(member: type) -> dict[str, tuple[Any, ...]]:
-    hints = get_type_hints(member)
-    return {name: get_args(hint) for name, hint in hints.items() if get_origin(hint) is Literal}
+def _verbatim_kind(member: Any) -> type | None:
+    if member in (bytes, bytearray, memoryview):
+        return bytes
+    if member is str or any(type(value) is str for value in literal_values(member)):
+        return str if all(type(value) is str for value in literal_values(member)) else object
+    return None
+
+
+def _custom_classes(node: Any, seen: set[int]) -> Iterator[Any]:
+    """The classes that msgspec would hand to a hook, in a tree from ``msgspec.inspect``."""
+    if isinstance(node, msgspec.inspect.CustomType):
+        yield class_of(node.cls)
+    elif isinstance(node, tuple):
+        for child in node:
+            yield from _custom_classes(child, seen)
+    elif isinstance(node, (msgspec.inspect.Type, msgspec.inspect.Field)) and id(node) not in seen:
+        seen.add(id(node))
+        yield from _custom_classes(msgspec.structs.astuple(node), seen)
+
+
+def _dec_hook(is_json: bool, user_hook: DecHook | None) -> DecHook:
+    def hook(cls: type, value: Any) -> Any:
+        if user_hook is not None:
+            try:
+                return user_hook(cls, value)
+            except (NotImplementedError, TypeError):
+                if not _is_known(cls):
+                    raise
+        if is_pydantic(cls):
+            return model_reader(cls, is_json)(msgspec.json.encode(value) if is_json else value)
+        if cls is object:
+            return value
+        if not isinstance(value, str):
+            raise TypeError("Expected `str`")
+        return cls(value)
+
+    return hook
+
+
+@lru_cache(1024)
+def model_reader(cls: type, is_json: bool) -> Callable[[Any], Any]:
+    return validator(pydantic_adapter(cls), cls, of_json=is_json)

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Container, Mapping
 from functools import partial
-from types import UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal, get_args
 
 import msgspec
 
-from twisted_stream.codecs.payload_types import pydantic_adapter
+from twisted_stream.codecs.annotations import bare, is_union, unaliased
+from twisted_stream.codecs.payload_types import is_path
+from twisted_stream.codecs.pydantic_types import pydantic_adapter
+from twisted_stream.codecs.unions import stand_in
 
 Json = dict[str, Any]
 Mode = Literal["validation", "serialization"]
@@ -37,7 +39,7 @@ def free_key(name: str, taken: Container[str]) -> str:
 
 
 def type_name(annotation: Any) -> str:
-    if _is_union(annotation):
+    if is_union(annotation):
         return "Or".join(map(type_name, get_args(annotation)))
     if hasattr(annotation, "__metadata__"):
         return type_name(annotation.__origin__)
@@ -52,12 +54,13 @@ class Schemas:
 
     def of(self, annotation: Any, mode: Mode) -> Json:
         """Never fails: a type that has no schema gets one that allows anything."""
+        annotation = unaliased(annotation)
         try:
             schema = self._generate(annotation, mode)
         except Exception:
             # msgspec knows no unions of plain classes, which the kit tells apart by a Literal.
-            if _is_union(annotation):
-                return {"anyOf": [self.of(member, mode) for member in get_args(annotation)]}
+            if is_union(union := bare(annotation)):
+                return {"anyOf": [self.of(member, mode) for member in get_args(union)]}
             return _unknown(annotation)
         return self._adopt(schema, schema.pop("$defs", {}))
 
@@ -65,12 +68,15 @@ class Schemas:
         if adapter := pydantic_adapter(annotation):
             schema = adapter.json_schema(mode=mode)
         else:
-            schema = msgspec.json.schema(annotation, schema_hook=partial(self._custom, mode))
+            hook = partial(self._custom, mode)
+            schema = msgspec.json.schema(stand_in(annotation) or annotation, schema_hook=hook)
         # Defaults and examples may be any Python value.
         plain: Json = msgspec.json.decode(msgspec.json.encode(schema))
         return plain
 
     def _custom(self, mode: Mode, cls: type) -> Json:
+        if is_path(cls):
+            return {"type": "string"}
         return self.of(cls, mode) if pydantic_adapter(cls) else _unknown(cls)
 
     def _adopt(self, schema: Json, definitions: Json) -> Json:
@@ -122,7 +128,3 @@ def _draft7(schema: Any, keys: Mapping[str, str]) -> Any:
 
 def _unknown(annotation: Any) -> Json:
     return {"description": f"{type_name(annotation)}, which has no JSON Schema."}
-
-
-def _is_union(annotation: Any) -> bool:
-    return get_origin(annotation) in (Union, UnionType)
