@@ -21,6 +21,7 @@ from twisted_stream.amqp.subscription import AmqpSubscription
 from twisted_stream.errors import ConfigError
 from twisted_stream.interfaces import Address, IRecipient, IReplyingBroker, ISender, ISubscription
 from twisted_stream.message import Message
+from twisted_stream.plumbing.hosts import check_host
 from twisted_stream.plumbing.values import Duration, seconds
 
 Path = str | os.PathLike[str]
@@ -63,6 +64,8 @@ class AmqpBroker(Service):
         security = Security(mechanism and mechanism.upper(), *files)
         for server in self._servers:
             security.check(server)
+            if endpoint is None or server.tls:
+                check_host(server.host, "url")
         if dialect not in (None, *DIALECTS):
             raise ConfigError(f"dialect must be one of {', '.join(DIALECTS)}")
         beat, given = seconds("heartbeat", heartbeat), DIALECTS.get(dialect or "")
@@ -88,7 +91,7 @@ class AmqpBroker(Service):
         return self._connector.ready.wait()
 
     def problem(self) -> str | None:
-        return self._connector.problem()
+        return self._connector.problem() or self._senders.problem()
 
     def describe(self) -> dict[str, str]:
         server = self._servers[0]

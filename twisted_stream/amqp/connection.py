@@ -11,13 +11,12 @@ from twisted.python.failure import Failure
 
 from twisted_stream.amqp import native
 from twisted_stream.amqp.errors import from_condition
-from twisted_stream.amqp.links import Link, Session, Sessions, Terminus
+from twisted_stream.amqp.links import MAX_FRAME, Link, Session, Sessions, Terminus
 from twisted_stream.amqp.settings import Server
 from twisted_stream.errors import AccessDenied, BrokerError, Unavailable
 from twisted_stream.plumbing.logs import printable
 from twisted_stream.plumbing.waiting import Latch, Linger, Timer, within
 
-MAX_FRAME = 256 * 1024
 LINGER = 0.005
 ANSWER_TIMEOUT = 30
 CLOSE_TIMEOUT = 2

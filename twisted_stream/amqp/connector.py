@@ -18,6 +18,7 @@ from zope.interface import implementer
 from twisted_stream.amqp.connection import Connection
 from twisted_stream.amqp.dialects import BY_PRODUCT, PRESUMED
 from twisted_stream.amqp.dialects.generic import Dialect
+from twisted_stream.amqp.probation import Probation
 from twisted_stream.amqp.settings import Security, Server
 from twisted_stream.errors import StreamError, Unavailable
 from twisted_stream.plumbing.logs import FaultLog
@@ -70,6 +71,7 @@ class Connector:
     def bind(self, reactor: Any, random: Random) -> None:
         self.reactor = reactor
         self.retrier = Retrier(reactor, random)
+        self.probation = Probation(reactor)
         self._random = random
         self._log = FaultLog(_NAMESPACE, reactor)
         self._client = ClientService(self, _quiet_factory(Protocol), self._redial_delay, reactor)
@@ -146,7 +148,8 @@ class Connector:
 
     def _redial_delay(self, failures: int) -> float:
         # Back off by rounds, so that a standby is tried at once.
-        return self.retrier.delay(1 + (failures - 1) // len(self._servers))
+        rounds = (failures - 1) // len(self._servers)
+        return self.retrier.delay(max(1, self.probation.faults) + rounds)
 
     def _on_connected(self, connection: Connection, presence: IProtocol) -> None:
         product = str((connection.peer.remote_properties or {}).get("product"))
@@ -156,6 +159,7 @@ class Connector:
         Logger(_NAMESPACE).info("connected to {server}", server=connection.server.authority)
         if self.ready.is_set:
             self.counters["reconnects", ""] += 1
+        self.probation.connected()
         self._connected.set(self.dialect)
         self.ready.set(None)
         connection.closed.wait().addCallback(lambda _: presence.connectionLost(connectionDone))
@@ -163,7 +167,12 @@ class Connector:
     def _on_closed(self, _: None, connection: Connection) -> None:
         self._connected = Latch()
         self._problem = f"lost {connection.server.authority}: {connection.error}"
-        if self._client.running:
+        if not self._client.running:
+            return
+        if suspect := self.probation.disconnected():
+            self._problem += f", just after {suspect.label}"
+            self._log.warn("{problem}; a message there may be the cause", problem=self._problem)
+        else:
             self._log.warn("{problem}; reconnecting", problem=self._problem)
 
     def _on_failed(self, server: Server, error: StreamError) -> None:

@@ -1,6 +1,6 @@
 """A message that a receiver link has delivered, what it shows of its past, and its dispositions."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from twisted_stream.amqp import native, sections
@@ -15,6 +15,8 @@ _LARGE = 2048
 _KIT_PREFIX = KIT_PREFIX.encode()
 _NO_MESSAGE = b"\xff\xff\xff"
 
+_Release = tuple[native.Pointer, Callable[[], None] | None]
+
 
 class Ledger:
     """What a subscription's deliveries share: which are unsettled, and their source's facts."""
@@ -24,8 +26,8 @@ class Ledger:
 
     def __init__(self, reactor: Any) -> None:
         self.unsettled: dict[AmqpDelivery, native.Pointer] = {}
-        self.to_release: list[AmqpDelivery] | None = None
-        """During a drain, the deliveries whose release waits for its end."""
+        self.to_release: list[_Release] | None = None
+        """During a drain, the releases that wait for its end. They hold no bodies."""
         self.arrived_at = 0.0
         self.is_taking = False
         self._now = reactor.seconds
@@ -66,6 +68,25 @@ class Ledger:
             deliveries.append(delivery)
         joined = b"".join(envelopes)
         return deliveries, fresh and _KIT_PREFIX not in joined and not sections.may_expire(joined)
+
+    def release_waiting(self) -> bool:
+        """End a drain. Returns whether any release had waited for that."""
+        waiting, self.to_release = self.to_release or [], None
+        for pointer, _ in waiting:
+            if pointer is not None:
+                update(pointer, native.RELEASED)
+                settle(pointer)
+        for _, on_settled in waiting:
+            if on_settled is not None:
+                on_settled()
+        return bool(waiting)
+
+    def forget(self) -> list["AmqpDelivery"]:
+        """The link has ended, and its pointers with it. Returns what was unsettled."""
+        unsettled, self.unsettled = list(self.unsettled), {}
+        if self.to_release:
+            self.to_release = [(None, on_settled) for _, on_settled in self.to_release]
+        return unsettled
 
     def unsettled_size(self) -> int:
         return sum(delivery.size for delivery in self.unsettled)
@@ -160,7 +181,9 @@ class AmqpDelivery(AmqpMessage, Delivery):
             self.dispose(native.RELEASED)
         else:
             # While credit is out, it would only come straight back, and count as delivered.
-            self._ledger.to_release.append(self)
+            self._ledger.to_release.append(
+                (self._ledger.unsettled.pop(self, None), self.on_settled)
+            )
 
     def dispose(self, state: int) -> None:
         # The pointer is found only while the link that delivered it is alive.

@@ -11,6 +11,9 @@ from twisted_stream.amqp.errors import from_condition
 from twisted_stream.errors import BrokerError, NotFound, Refused, Unavailable
 from twisted_stream.plumbing.waiting import Latch
 
+MAX_FRAME = 32 * 1024
+"""Small, since a window counts frames, and even the least message takes one."""
+WINDOW_BYTES = 1024 * MAX_FRAME
 _SELECTOR = proton.ulong(0x0000468C00000004)
 
 
@@ -52,6 +55,10 @@ class Link:
     """One attachment. Once it has ended, a new ``Link`` takes its place."""
 
     updates: list[native.Pointer] | None = None
+    kept = 0
+    """Bytes that have been read from it, and still count against its session's window."""
+    on_leftovers: Callable[[], None] | None = None
+    """More has come since ``close``."""
 
     def __init__(self, session: "Session", endpoint: Any, terminus: Terminus) -> None:
         self.session = session
@@ -79,6 +86,8 @@ class Link:
             self._check_attach()
         if self.alive and self.on_news is not None:
             self.on_news()
+        elif self.on_leftovers is not None:
+            self.on_leftovers()
         if ending:
             what = f'the broker detached "{self.terminus.address or "a reply queue"}"'
             error = from_condition(self.endpoint.remote_condition, what)
@@ -129,13 +138,27 @@ class Session:
         self.endpoint = endpoint
         self.links: dict[Link, None] = {}
         self.is_one_conversation = False
+        self._kept = 0
         endpoint.open()
 
     @property
     def is_open(self) -> bool:
         return bool(self.endpoint.state & proton.Endpoint.LOCAL_ACTIVE)
 
+    @property
+    def is_full(self) -> bool:
+        return self._kept >= WINDOW_BYTES - MAX_FRAME
+
+    def keep(self, link: Link, size: int) -> None:
+        """Count that many of the link's bytes against the window, as if they were unread."""
+        if size != link.kept and self.is_open:
+            self._kept += size - link.kept
+            link.kept = size
+            self.endpoint.incoming_capacity = max(MAX_FRAME, WINDOW_BYTES - self._kept)
+            self.pool.wake()
+
     def remove(self, link: Link) -> None:
+        self.keep(link, 0)
         del self.links[link]
         del self.pool.links[link.pointer]
         link.endpoint.free()
@@ -165,7 +188,9 @@ class Sessions:
         self.wake = wake
         self.limit = 1
         self._connection = connection
-        self._by_use: Mapping[str, list[Session]] = {"receive": [], "send": [], "manage": []}
+        self._by_use: Mapping[str, list[Session]] = {
+            use: [] for use in ("receive", "send", "manage", "reply")
+        }
 
     def session_for(self, use: str) -> Session:
         sessions = self._by_use[use]
@@ -174,7 +199,10 @@ class Sessions:
             return min(usable, key=lambda session: len(session.links))
         if len(sessions) > self.limit + 1:
             raise Unavailable("the broker has yet to end the sessions that were closed")
-        sessions.append(Session(self, native.owned(self._connection.session())))
+        endpoint = native.owned(self._connection.session())
+        if use == "receive":
+            endpoint.incoming_capacity = WINDOW_BYTES
+        sessions.append(Session(self, endpoint))
         return sessions[-1]
 
     def review(self) -> None:

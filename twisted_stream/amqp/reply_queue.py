@@ -35,7 +35,9 @@ class ReplyQueue:
 
     async def _attach(self, dialect: Dialect) -> str:
         connection = dialect.connection
-        link = connection.new_link(dialect.reply_source, receiver=True)
+        # Not a subscription's session: that may be full for want of these very replies.
+        session = None if connection.error else connection.sessions.session_for("reply")
+        link = connection.new_link(dialect.reply_source, receiver=True, session=session)
         await connection.attach(link)
         link.on_news = lambda: self._receive(connection, link)
         link.on_lost = self._forget

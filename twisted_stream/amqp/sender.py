@@ -27,6 +27,7 @@ from twisted_stream.plumbing.waiting import Latch
 WINDOW = 1024
 WINDOW_BYTES = 16 * 1024 * 1024
 MAX_LINKS = 256
+STALL_PATIENCE = 10
 
 S = TypeVar("S", bound="AmqpSender")
 
@@ -53,14 +54,30 @@ class AmqpSender:
         self._waiting: OrderedDict[Outgoing, bytes] = OrderedDict()
         self._unconfirmed: dict[native.Pointer, tuple[Outgoing, bytes]] = {}
         self._unconfirmed_bytes = 0
+        self._now = connector.reactor.seconds
+        self._moved_at = self._now()
+        self._dialect: Dialect | None = None
 
     @property
     def is_idle(self) -> bool:
         return not (self._waiting or self._unconfirmed or self._attaching)
 
+    def problem(self) -> str | None:
+        waited = self._now() - self._moved_at
+        if self.is_idle or waited < STALL_PATIENCE:
+            return None
+        what = "confirmed nothing" if self._unconfirmed else "given no credit"
+        what = "not taken a link" if self._link is None else what
+        return (
+            f"{self._label}: the broker has {what} for {waited:.0f} s; it may be short of "
+            "memory or disk, the queue may be full, or its cluster may have no majority"
+        )
+
     def prepare(self) -> Deferred[None]:
         if self._link is not None:
             return succeed(None)
+        if self.is_idle:
+            self._moved_at = self._now()
         attached = self._attached.wait()
         self._connect()
         return attached
@@ -75,6 +92,8 @@ class AmqpSender:
         if self._credit > 0 and not self._waiting and self._has_window():
             self._transfer(message, encoded)
         else:
+            if self.is_idle:
+                self._moved_at = self._now()
             self._waiting[message] = encoded
             self._connect()
 
@@ -106,6 +125,8 @@ class AmqpSender:
                 message.finish(Refused(f"{self._label}: the message has {size} bytes; {limit}"))
                 return
         delivery = native.transfer(self._link.pointer, next(self._tags).to_bytes(8), encoded)
+        if not self._unconfirmed:
+            self._moved_at = self._now()
         self._unconfirmed[delivery] = (message, encoded)
         self._unconfirmed_bytes += len(encoded)
         self._credit -= 1
@@ -125,6 +146,8 @@ class AmqpSender:
                     self._unconfirmed_bytes -= len(encoded)
                     native.settle(delivery)
                     ended.append((message, error))
+        if ended:
+            self._moved_at = self._now()
         self._credit = native.credit(link.pointer)
         # Proton rescans transfers that lack credit on every write, so they wait here instead.
         while self._waiting and self._credit > 0 and self._has_window():
@@ -157,6 +180,8 @@ class AmqpSender:
         return await dialect.target(self.address)
 
     async def _attach(self, dialect: Dialect) -> None:
+        if dialect is not self._dialect:
+            self._dialect, self._moved_at = dialect, self._now()
         await self._pool.admit(self)
         connection = dialect.connection
         link = connection.new_link(await self._target(dialect), receiver=False)
@@ -262,6 +287,9 @@ class SenderPool:
         elif address.create:
             sender.address = address
         return sender
+
+    def problem(self) -> str | None:
+        return next(filter(None, (sender.problem() for sender in self._linked)), None)
 
     def admit(self, sender: AmqpSender) -> Deferred[None]:
         if sender in self._linked:

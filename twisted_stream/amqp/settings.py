@@ -47,6 +47,8 @@ class Server:
             ) from None
         if parts.scheme not in _PORTS or not parts.hostname:
             raise ConfigError("url must start with amqp:// or amqps:// and name a host")
+        if port == 0:
+            raise ConfigError("url has the port 0; give the broker's, or none for the usual one")
         return cls(
             parts.hostname,
             port or _PORTS[parts.scheme],

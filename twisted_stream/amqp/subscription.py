@@ -1,5 +1,6 @@
 """A receiver link that stays attached, and its credit."""
 
+from dataclasses import replace
 from random import Random
 
 import proton
@@ -13,13 +14,16 @@ from twisted_stream.amqp.connection import CLOSE_TIMEOUT, Connection
 from twisted_stream.amqp.connector import Connector
 from twisted_stream.amqp.delivery import Ledger
 from twisted_stream.amqp.dialects.generic import Dialect
+from twisted_stream.amqp.intake import Arrival, Intake
 from twisted_stream.amqp.links import Link
+from twisted_stream.amqp.probation import Standing
 from twisted_stream.errors import BrokerError, ServiceStopped, StreamError
 from twisted_stream.interfaces import Capabilities, IRecipient, ISubscription
 from twisted_stream.plumbing.logs import FaultLog
-from twisted_stream.plumbing.waiting import Latch, within
+from twisted_stream.plumbing.waiting import Latch, Timer, within
 
 DRAIN_TIMEOUT = 5
+PAGING_PATIENCE = 10
 
 
 def credit_to_grant(credit: int, held: int, outstanding: int, vacancies: int) -> int:
@@ -35,6 +39,7 @@ class AmqpSubscription:
     capabilities: Capabilities
     """As found at the latest attach."""
     _connection: Connection
+    _intake: Intake
 
     def __init__(
         self, connector: Connector, address: AmqpAddress, consumer: IRecipient, random: Random
@@ -53,8 +58,14 @@ class AmqpSubscription:
         self._attaching: Deferred[None] | None = None
         self._problem: str | None = None
         self._drained: Latch[None] | None = None
+        self._void_credit = 0
+        """Artemis ends a drain even midway through a large message. The rest needs new credit,
+        and until the next drain the broker counts that message twice."""
+        self._read_on = Timer(connector.reactor, self._receive)
+        self._standing = Standing(f'{consumer.name} attached to "{address.name}"')
 
     def open(self) -> Deferred[Capabilities]:
+        self._connector.probation.members.add(self._standing)
         self._attaching = self._connector.run(self._attach, on_error=self._failed)
         return self._attaching.addCallback(lambda _: self.capabilities)
 
@@ -69,10 +80,16 @@ class AmqpSubscription:
         if link is None:
             return
         more = held = 0
+        intake = self._intake
+        if intake.is_held_up and self._consumer.has_room():
+            # Not now: the recipient may be midway through settling.
+            self._read_on.ensure(0)
         if self._ledger.is_taking and (demand := self._consumer.demand()):
             held, vacancies, window = demand
-            credit = min(self._credit, window)
-            more = credit_to_grant(credit, held, native.credit(link.pointer), vacancies)
+            if not intake.waiting:
+                credit = min(self._credit, window)
+                outstanding = native.credit(link.pointer) - self._void_credit
+                more = credit_to_grant(credit, held, outstanding, vacancies)
         if more:
             native.grant(link.pointer, more)
         if more or not held:
@@ -83,7 +100,7 @@ class AmqpSubscription:
     def drain(self) -> Deferred[None]:
         self._ledger.is_taking = False
         link = self._link
-        if link is None or native.credit(link.pointer) <= 0:
+        if link is None or self._is_dry(link):
             return succeed(None)
         self._drained = Latch()
         self._ledger.to_release = self._ledger.to_release or []
@@ -99,19 +116,41 @@ class AmqpSubscription:
         if self._drained is not None:
             self._drained.set(None)
         link, self._link = self._link, None
-        self._ledger.unsettled = {}
+        self._ledger.forget()
+        self._read_on.cancel()
+        self._connector.probation.members.discard(self._standing)
         if link is None:
             return succeed(None)
+        self._intake.close()
         link.close()
         ended = within(self._connector.reactor, max(CLOSE_TIMEOUT, time_left), link.ended.wait())
         return ended.addCallback(lambda _: None)
 
     def problem(self) -> str | None:
         if self._link is not None:
-            return None
+            return self._paging_stall(self._link)
         return self._connector.problem() or self._problem or "attaching"
 
-    async def _attach(self, dialect: Dialect) -> None:
+    def _paging_stall(self, link: Link) -> str | None:
+        ledger = self._ledger
+        quiet = self._connector.reactor.seconds() - ledger.arrived_at
+        if quiet < PAGING_PATIENCE or self._intake.is_held_up or native.credit(link.pointer) <= 0:
+            return None
+        size = ledger.unsettled_size()
+        demand = size >= ledger.traits.paging_size and ledger.is_taking and self._consumer.demand()
+        if not (demand and demand[1]):
+            return None
+        return (
+            f"nothing has arrived for {quiet:.0f} s while {size / 2**20:.0f} MiB is unsettled; "
+            f"if the address is paging, {ledger.traits.title} sends no more until some is "
+            "settled: raise its max-read-page-bytes"
+        )
+
+    async def _reattach(self, dialect: Dialect) -> None:
+        await self._connector.probation.turn(self._standing, dialect.connection)
+        await self._attach(dialect, self.capabilities)
+
+    async def _attach(self, dialect: Dialect, known: Capabilities | None = None) -> None:
         address, wants_dead = self._address, self._consumer.wants_dead_letter_queue
         source = await dialect.source(address, self._instance, wants_dead=wants_dead)
         self._ledger.begin(source, dialect.traits)
@@ -120,7 +159,16 @@ class AmqpSubscription:
         if self._at_most_once:
             link.endpoint.snd_settle_mode = proton.Link.SND_SETTLED
         await connection.attach(link)
-        self.capabilities = await dialect.capabilities(address, source, link)
+        found = await dialect.capabilities(address, source, link)
+        if known is not None and replace(known, backlog=found.backlog) != found:
+            try:
+                self._consumer.adapt(found)
+            except BaseException:
+                link.close()
+                raise
+        self.capabilities, self._void_credit = found, 0
+        self._intake = Intake(connection, link, self._consumer.has_room, self._deliver)
+        self._connector.probation.attached(self._standing)
         link.on_news = self._receive
         link.on_lost = self._lost
         self._connection, self._link = connection, link
@@ -132,33 +180,46 @@ class AmqpSubscription:
     def _receive(self) -> None:
         assert self._link is not None
         link = self._link
-        if arrived := self._connection.engine.receive(link.pointer):
-            deliveries, fresh = self._ledger.enter(arrived)
-            if self._at_most_once:
-                for delivery in deliveries:
-                    delivery.accept()
-            self._consumer.deliver(deliveries, fresh)
-        if self._drained is not None and link.alive and native.credit(link.pointer) <= 0:
+        was_held_up = self._intake.is_held_up
+        self._intake.read()
+        if was_held_up and not self._intake.waiting:
+            self.refill()
+        if self._drained is not None and link.alive and self._is_dry(link):
             self._drained.set(None)
+
+    def _deliver(self, arrived: list[Arrival]) -> None:
+        deliveries, fresh = self._ledger.enter(arrived)
+        arrived.clear()
+        if self._at_most_once:
+            for delivery in deliveries:
+                delivery.accept()
+        self._consumer.deliver(deliveries, fresh)
+
+    def _is_dry(self, link: Link) -> bool:
+        if link.endpoint.drained():
+            self._void_credit = int(self._intake.is_midway)
+        return native.credit(link.pointer) <= self._void_credit and not self._intake.waiting
 
     def _after_drain(self) -> None:
         self._drained = None
-        waiting, self._ledger.to_release = self._ledger.to_release or [], None
-        for delivery in waiting:
-            delivery.dispose(native.RELEASED)
-        if waiting and self._link is not None:
+        if self._link is not None and (credit := native.credit(self._link.pointer)) <= 1:
+            self._void_credit = credit
+        if self._ledger.release_waiting() and self._link is not None:
             # Proton writes flow before dispositions, and a resume must not overtake these.
             self._connection.flush()
 
     def _lost(self, error: BrokerError) -> None:
         self._link = None
-        lost, self._ledger.unsettled = list(self._ledger.unsettled), {}
+        self._intake.close()
+        self._read_on.cancel()
+        self._connector.probation.detached(self._standing, self._connection)
+        lost = self._ledger.forget()
         for delivery in lost:
             delivery.lost = True
         self._failed(error)
         # Now that it has worked once, even a missing queue may come back.
         self._attaching = self._connector.run(
-            self._attach, on_error=self._failed, passing=StreamError, again=True
+            self._reattach, on_error=self._failed, passing=StreamError, again=True
         )
         self._attaching.addErrback(self._gave_up)
         if self._drained is not None:

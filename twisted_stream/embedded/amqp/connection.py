@@ -44,6 +44,7 @@ class AmqpConnection(Protocol):
         self._ended = False
         self._links: dict[Link, Attach] = {}
         self._served: dict[Link, Inlet | Outlet] = {}
+        self._draining: dict[Link, None] = {}
         self._heartbeat = Timer(broker.clock, self._beat)
         self._events = owned(Collector())
         self._connection = owned(Connection())
@@ -132,15 +133,26 @@ class AmqpConnection(Protocol):
     def _flush(self) -> None:
         if self._ended:
             return
-        while (size := self._engine.pending()) > 0:
-            self.transport.write(bytes(self._engine.peek(size)))
-            self._engine.pop(size)
+        size = self._write()
+        # Proton forgets to answer a drain that ends while the client's window holds transfers up.
+        for link in [link for link in self._draining if not link.queued]:
+            del self._draining[link]
+            link.drained()
+            size = self._write()
         # Writing raises only events of no interest, but they hold on to what they name.
         while self._events.peek():
             self._events.pop()
         if size < 0:
             self._end()
             self.transport.loseConnection()
+
+    def _write(self) -> int:
+        """Returns a negative number once the engine has ended."""
+        size: int
+        while (size := self._engine.pending()) > 0:
+            self.transport.write(bytes(self._engine.peek(size)))
+            self._engine.pop(size)
+        return size
 
     def _end(self) -> None:
         self._ended = True
@@ -150,6 +162,7 @@ class AmqpConnection(Protocol):
 
     def _stop_serving(self, link: Link, *, closing: bool = False, lost: bool = False) -> None:
         served = self._served.pop(link, None)
+        self._draining.pop(link, None)
         if isinstance(served, Outlet):
             served.stop(closing=closing, lost=lost)
 
@@ -218,6 +231,8 @@ class AmqpConnection(Protocol):
     def _on_flow(self, event: Event) -> None:
         if isinstance(served := self._served.get(event.link), Outlet):
             self._broker.changed(served.queue)
+            if event.link.drain_mode:
+                self._draining[event.link] = None
 
     def _on_delivery(self, event: Event) -> None:
         if served := self._served.get(event.link):

@@ -153,7 +153,7 @@ class Outlet:
         self._broker.after_dispatch(self._flush)
 
     def finish_drain(self) -> None:
-        if self._link.drained():
+        if not self._link.queued and self._link.drained():
             self._broker.after_dispatch(self._flush)
 
     def on_delivery(self, delivery: Delivery) -> None:
