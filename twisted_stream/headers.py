@@ -26,6 +26,8 @@ REDRIVE = "x-ruststream-redrive"
 
 TOPIC_SOURCE = "topic://"
 """Begins a ``DEAD_SOURCE`` that names a topic rather than a queue."""
+DELAY_QUEUES = "twisted-stream.delay."
+"""Begins the name of each queue in which RabbitMQ keeps a delay."""
 
 HISTORY = frozenset({RETRY_COUNT, DUE, CRASHES, DEAD_SOURCE, DEAD_REASON, DEAD_ATTEMPTS})
 """The headers that tell of earlier failures; a fresh start in another queue sheds them."""

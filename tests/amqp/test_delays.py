@@ -10,6 +10,8 @@ from tests.amqp.test_routes import Routes
 from tests.support.amqp_client import queue_address
 from twisted_stream import AccessDenied, NotFound, Refused, Unavailable
 from twisted_stream.amqp import AmqpAddress, AmqpBroker
+from twisted_stream.kinds.amqp import AmqpKind
+from twisted_stream.ops.cli.letters import History, history_of
 from twisted_stream.testing.conformance_harness import numbered
 
 PREFIX = "twisted-stream.delay."
@@ -58,6 +60,12 @@ class DelayTests(Routes, RabbitCase):
         for probe in probes:
             await self.called(probe, 2)
             self.assertGreaterEqual(probe.calls[0].at - began, 1)
+
+    async def test_delayed_message_is_no_dead_letter_to_the_command_line(self):
+        queue = self.make_queue()
+        await self.send(queue, "a", delay=1)
+        [call] = await self.take(queue, 1)
+        self.assertEqual(history_of(call.message, AmqpKind()), History())
 
     async def test_queue_with_the_longest_name_is_reached(self):
         queue = AmqpAddress.queue(self.rabbit.queue(self, prefix="q" * 242))

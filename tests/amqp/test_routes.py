@@ -9,13 +9,13 @@ from tests.support.artemis import NO_DEAD_LETTERS, OLDEST
 from twisted_stream import DISCARD, ConfigError, Outcome
 from twisted_stream.amqp import AmqpAddress, AmqpBroker
 from twisted_stream.headers import DEAD_SOURCE
-from twisted_stream.ops.cli.check import _Abstainer
+from twisted_stream.ops.cli.reader import Abstainer
 
 
 class Routes:
     async def facts(self, source, broker=None):
         service = await self.start(None, broker)
-        subscription = service.brokers["main"].subscribe(source, _Abstainer())
+        subscription = service.brokers["main"].subscribe(source, Abstainer())
         try:
             return await subscription.open()
         finally:

@@ -211,6 +211,7 @@ seen = []
 
     def test_names_and_tuning_reach_the_service(self):
         config = f'{EMBEDDED}[names]\njobs = "dev-jobs"\n[subscribers.work]\ncredit = 7'
+        config += "\ndelivery_limit = -1"
         clock = Clock()
         service = service_from_config(self.write(config), reactor=clock)
         service.startService()
@@ -221,6 +222,7 @@ seen = []
         self.successResultOf(stopped)
         [source] = sys.modules["configured_shop"].seen
         self.assertEqual((source.name, source.credit), ("dev-jobs", 7))
+        self.assertEqual(source.delivery_limit, -1)
 
     def test_unknown_subscriber(self):
         self.assertIn("there are: work", self.refusal(f"{EMBEDDED}[subscribers.wrok]"))

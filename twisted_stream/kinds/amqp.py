@@ -7,6 +7,7 @@ from msgspec import Meta
 from twisted.internet.defer import Deferred
 
 from twisted_stream.errors import ConfigError
+from twisted_stream.headers import DELAY_QUEUES
 from twisted_stream.interfaces import (
     Address,
     BrokerKind,
@@ -118,6 +119,8 @@ class AmqpKind(BrokerKind):
     def death_of(self, message: Message) -> tuple[Any, Any] | None:
         annotations = message.metadata.get("annotations", {})
         for death in ("x-last-death", "x-first-death"):
-            if source := annotations.get(f"{death}-queue"):
+            source = annotations.get(f"{death}-queue")
+            # To RabbitMQ, the end of a delay is a death too.
+            if source and not str(source).startswith(DELAY_QUEUES):
                 return source, annotations.get(f"{death}-reason")
         return None

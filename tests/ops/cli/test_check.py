@@ -32,6 +32,14 @@ class CheckTests(CommandTestCase):
             self.assertIsNone(broker.client.info(name))
         self.assertEqual(bodies(broker.take(work, 1)), [1])
 
+    def test_no_dead_letter_queue_is_created_for_a_queue_that_exists(self):
+        broker = Rabbit(self)
+        work = broker.queue({"x-delivery-limit": -1})
+        source = f'AmqpAddress.queue("{work}", create=True)'
+        self.configure(broker.table, f'handler("a", {source}, max_attempts=3)')
+        self.findings(code=0)
+        self.assertIsNone(broker.client.info(f"{work}-dead"))
+
     def test_nothing_is_created_on_aws(self):
         broker = Sqs.served(self)
         queue = 'SqsQueue("new", create=True, topics=[SnsTopic("news", create=True)])'

@@ -22,8 +22,8 @@ from twisted_stream.amqp.dialects.rabbitmq_management import (
 )
 from twisted_stream.amqp.links import Terminus
 from twisted_stream.errors import AccessDenied, BrokerError, NotFound, Refused
+from twisted_stream.headers import DELAY_QUEUES as PREFIX
 
-PREFIX = "twisted-stream.delay."
 BIT_PREFIX = "x-twisted-stream-delay-"
 LONGEST = 366 * 24 * 3600
 
