@@ -168,3 +168,9 @@ class QuickTestTests(SynchronousTestCase):
             chosen = dict(random.sample(sorted(fields.items()), random.randrange(len(fields))))
             raw = bytes(message(expiry_time=random.uniform(1, 4e9), **chosen).encode())
             self.assertTrue(sections.may_expire(raw[: sections.split(raw)[0]]), raw)
+
+    def test_creation_times_are_not_taken_for_expiries(self):
+        each = [message(creation_time=1.8e9 + n / 1000).encode() for n in range(300)]
+        header = b"\x00Sp\xc0\x06\x05A@@AC"
+        heads = [raw[raw.index(b"\x00Ss") : sections.split(bytes(raw))[0]] for raw in each]
+        self.assertFalse(sections.may_expire(header.join(heads)))

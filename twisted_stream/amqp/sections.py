@@ -41,7 +41,7 @@ _SIZE = Struct(">I")
 _read_size = _SIZE.unpack_from
 _frame = Struct(">4sI").pack
 # The ninth of the properties is a timestamp before a timestamp or a null, or else ends the list.
-_INNER_EXPIRY = re.compile(rb"\x83.{8}[\x83\x40]", re.DOTALL).search
+_INNER_EXPIRY = re.compile(rb"\x83(?:\x00\x00|\xff\xff).{6}[\x83\x40]", re.DOTALL).search
 _LAST_EXPIRY = re.compile(rb"\x09(?:(?<=[st]\xc0..)|(?<=[st]\xd0.{8}))", re.DOTALL).search
 
 
@@ -84,7 +84,7 @@ def header_size(encoded: bytes) -> int:
 
 
 def may_expire(envelopes: bytes) -> bool:
-    """A quick test, with no false negatives, for an absolute-expiry-time in any of them."""
+    """A quick test for an absolute-expiry-time in any of them. It misses none before AD 9999."""
     return bool(_INNER_EXPIRY(envelopes) or (b"\x09" in envelopes and _LAST_EXPIRY(envelopes)))
 
 
