@@ -13,6 +13,7 @@ from twisted_stream.errors import (
     HandlerTimeout,
     NotFound,
     PublishTimeout,
+    Quarantined,
     Refused,
     RequestTimeout,
     ServiceStopped,
@@ -20,17 +21,20 @@ from twisted_stream.errors import (
     Unavailable,
 )
 from twisted_stream.interfaces import IBroker
+from twisted_stream.limits import Breaker, Rate
 from twisted_stream.message import Message
-from twisted_stream.outcome import DISCARD, FAIL_FAST, Outcome
+from twisted_stream.outcome import BROKER, DISCARD, FAIL_FAST, Outcome
 from twisted_stream.router import IHandler, Router
 from twisted_stream.runtime.service import StreamService
 
 __all__ = [
+    "BROKER",
     "DISCARD",
     "FAIL_FAST",
     "AccessDenied",
     "App",
     "Backoff",
+    "Breaker",
     "BrokerError",
     "CallNext",
     "Cbor",
@@ -51,6 +55,8 @@ __all__ = [
     "Publication",
     "PublishNext",
     "PublishTimeout",
+    "Quarantined",
+    "Rate",
     "Raw",
     "Refused",
     "RequestTimeout",

@@ -117,7 +117,7 @@ class Context(Generic[State]):
     ) -> Deferred[None]:
         """Publish a message; the Deferred fires when the broker has accepted it.
 
-        The delivery is not acked until then, awaited or not. In a ``threads`` handler the call
+        The delivery is not acked until then, awaited or not. Off the reactor's thread the call
         blocks until then, and raises on failure.
         """
         return self._host.publish(self, destination, payload, options)

@@ -23,6 +23,10 @@ class HandlerTimeout(StreamError, TimeoutError):
     """A handler ran past its ``timeout``."""
 
 
+class Quarantined(StreamError):
+    """A message was given up unrun, since the process kept dying while it ran alone."""
+
+
 class ServiceStopped(StreamError):
     """The service stopped before the work was done."""
 

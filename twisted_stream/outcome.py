@@ -12,16 +12,20 @@ from twisted_stream.plumbing.values import Duration, seconds
 class Outcome:
     """How to settle a delivery. Outcomes compare by value."""
 
-    kind: Literal["ack", "retry", "drop"]
+    kind: Literal["ack", "retry", "defer", "drop"]
     delay: float = 0
+    reason: str | None = None
 
     def __post_init__(self) -> None:
-        if self.kind not in ("ack", "retry", "drop"):
+        if self.kind not in ("ack", "retry", "defer", "drop"):
             raise ConfigError(
                 f"Outcome({self.kind!r}) is no outcome; "
-                "use Outcome.ack(), .retry(), .retry_after(delay) or .drop()"
+                "use Outcome.ack(), .retry(), .retry_after(delay), .defer(delay) or .drop()"
             )
-        object.__setattr__(self, "delay", seconds("retry_after: delay", self.delay))
+        if not (self.reason is None or isinstance(self.reason, str)):
+            raise ConfigError(f"drop: the reason must be text, not a {type(self.reason).__name__}")
+        option = "defer: delay" if self.kind == "defer" else "retry_after: delay"
+        object.__setattr__(self, "delay", seconds(option, self.delay))
 
     @staticmethod
     def ack() -> "Outcome":
@@ -39,12 +43,19 @@ class Outcome:
         return Outcome("retry", seconds("retry_after: delay", delay))
 
     @staticmethod
-    def drop() -> "Outcome":
-        """Give the message up: it goes to the dead-letter target."""
-        return DROP
+    def defer(delay: Duration) -> "Outcome":
+        """Deliver the message again after ``delay``, at no cost in attempts."""
+        return Outcome("defer", seconds("defer: delay", delay))
+
+    @staticmethod
+    def drop(reason: str | None = None) -> "Outcome":
+        """Give the message up: it goes to the dead-letter target, with the ``reason``."""
+        return DROP if reason is None else Outcome("drop", reason=reason)
 
     def __repr__(self) -> str:
-        return f"Outcome.retry_after({self.delay:g})" if self.delay else f"Outcome.{self.kind}()"
+        if self.delay or self.kind == "defer":
+            return f"Outcome.{'defer' if self.kind == 'defer' else 'retry_after'}({self.delay:g})"
+        return f"Outcome.{self.kind}({repr(self.reason) if self.reason else ''})"
 
 
 ACK: Final = Outcome("ack")
@@ -57,6 +68,7 @@ class Directive(Enum):
 
     FAIL_FAST = "FAIL_FAST"
     DISCARD = "DISCARD"
+    BROKER = "BROKER"
 
     def __repr__(self) -> str:
         return self.name
@@ -67,3 +79,6 @@ FAIL_FAST: Final = Directive.FAIL_FAST
 
 DISCARD: Final = Directive.DISCARD
 """For ``dead_letter``: delete what is dropped."""
+
+BROKER: Final = Directive.BROKER
+"""For ``dead_letter``: reject what is dropped, for a broker's policy that clients cannot see."""

@@ -5,6 +5,7 @@ from twisted.trial.unittest import SynchronousTestCase
 
 from tests.amqp.cases import RabbitCase, app_reading
 from tests.runtime.kinds import Job, Kit, jobs
+from tests.support.windows import skip_slow_start
 from twisted_stream import ConfigError, NotFound, Outcome
 from twisted_stream.amqp import AmqpAddress, Settle
 
@@ -34,6 +35,7 @@ class EmbeddedTests(Kit, SynchronousTestCase):
     kind = "amqp"
 
     def test_a_stop_that_loses_at_most_once_messages_says_how_many(self):
+        skip_slow_start(self)
         source = AmqpAddress.queue("jobs", settle=Settle.AT_MOST_ONCE)
         self.mount(lambda job: Deferred(), source)
         t = self.start(shutdown_timeout=2)

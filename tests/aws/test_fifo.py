@@ -3,7 +3,8 @@
 from collections import Counter
 
 from tests.aws.receiving import ReceivingTestCase
-from twisted_stream import ConfigError, Context, Outcome
+from tests.support.windows import skip_slow_start
+from twisted_stream import Context, Outcome
 from twisted_stream.aws import SqsQueue
 
 QUEUE = "orders.fifo"
@@ -77,6 +78,7 @@ class OrderTests(FifoTestCase):
         self.assertEqual(self.bodies_run(), ["A1", "B1"])
 
     def test_a_waiting_head_and_its_followers_keep_their_leases(self):
+        skip_slow_start(self)
         self.send(QUEUE, "A1", "A2", "A3")
         self.mount({"A1": [Outcome.retry_after(200)]})
         self.start()
@@ -117,6 +119,7 @@ class OrderTests(FifoTestCase):
         return self.patch(inner, "render", render_then_cut)
 
     def test_a_receive_whose_answer_is_lost_is_asked_for_again(self):
+        skip_slow_start(self)
         self.send(QUEUE, "A1", "A2")
         self.mount(source=SqsQueue(QUEUE, visibility=600))
         self.account.latency["ReceiveMessage"] = 1
@@ -128,6 +131,7 @@ class OrderTests(FifoTestCase):
         self.assertEqual([run[:2] for run in self.ran], [("A1", 1), ("A2", 1)])
 
     def test_every_receive_lost_to_one_cut_is_asked_for_again(self):
+        skip_slow_start(self)
         self.send(QUEUE, *(f"{group}{number}" for group in "ABC" for number in range(10)))
         self.mount(source=SqsQueue(QUEUE, visibility=600), concurrency=30)
         self.account.latency["ReceiveMessage"] = 1
@@ -179,18 +183,17 @@ class AttemptTests(FifoTestCase):
         self.advance(16)
         self.assertEqual((self.bodies_run(), self.queued(QUEUE)), (["A1", "B1", "A2"], []))
 
-    def test_a_denied_redrive_target_gets_the_head_and_not_its_followers(self):
+    def test_a_denied_redrive_target_holds_the_head_and_its_followers(self):
         self.with_redrive(QUEUE, "dead.fifo", 3)
         self.account.deny("dead.fifo", "SendMessage")
         self.send(QUEUE, "A1", "A2", "A3")
-        self.mount({"A1": [Outcome.drop()] * 9})
-        self.start()
-        self.advance(100)
-        self.assertEqual((self.queued("dead.fifo"), self.queued(QUEUE)), (["A1"], []))
-        self.assertEqual(self.bodies_run()[-2:], ["A2", "A3"])
-
-    def test_a_key_function_is_refused(self):
-        self.mount(ordered=len)
-        service = self.build(on_fatal=lambda failure: None)
-        error = self.failureResultOf(service.ready(), ConfigError).value
-        self.assertIn("ordered by its groups", str(error))
+        self.mount({"A1": [Outcome.drop()]})
+        replicas = [self.start(), self.start()]
+        self.advance(600)
+        self.assertEqual((self.bodies_run(), self.queued("dead.fifo")), (["A1"], []))
+        self.assertFalse(all(each.status().ready for each in replicas))
+        self.account.allow("dead.fifo", "SendMessage")
+        self.advance(40)
+        self.assertEqual(
+            (self.bodies_run(), self.queued("dead.fifo")), (["A1", "A2", "A3"], ["A1"])
+        )

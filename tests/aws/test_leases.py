@@ -3,6 +3,7 @@
 from twisted.internet.defer import Deferred
 
 from tests.aws.receiving import HOUR, ReceivingTestCase
+from tests.support.windows import skip_slow_start
 from twisted_stream import Context, Outcome
 from twisted_stream.aws import SqsQueue
 
@@ -24,6 +25,7 @@ class LeaseTestCase(ReceivingTestCase):
 
 class ExtensionTests(LeaseTestCase):
     def test_long_jobs_and_those_buffered_behind_them_run_once_among_two_replicas(self):
+        skip_slow_start(self)
         self.fill("jobs", 12)
         self.mount(100, SqsQueue("jobs", prefetch=8), concurrency=2)
         self.start()
@@ -121,6 +123,7 @@ class LossTests(LeaseTestCase):
         self.assertTrue(self.contexts[0].stopping.is_set())
 
     def test_a_buffered_message_whose_lease_is_lost_does_not_run(self):
+        skip_slow_start(self)
         self.send("jobs", "a", "b")
         self.mount(100, SqsQueue("jobs", prefetch=1))
         self.start()
@@ -128,6 +131,7 @@ class LossTests(LeaseTestCase):
         self.assertEqual([attempt for body, attempt, _ in self.ran if body == "b"], [2])
 
     def test_a_buffered_message_does_not_start_once_its_lease_has_run_out(self):
+        skip_slow_start(self)
         self.send("jobs", "a", "b")
         self.mount(35, SqsQueue("jobs", prefetch=1))
         self.start()

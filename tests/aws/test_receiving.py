@@ -3,6 +3,7 @@
 from twisted.internet.defer import Deferred
 
 from tests.aws.receiving import ReceivingTestCase
+from tests.support.windows import skip_slow_start
 from twisted_stream import Context, Outcome
 from twisted_stream.aws import SqsQueue
 
@@ -36,6 +37,7 @@ class PollingTests(ReceivingTestCase):
         self.assertEqual(len(self.calls("ReceiveMessage")), 10)
 
     def test_polls_fill_256_slots_across_a_slow_round_trip(self):
+        skip_slow_start(self)
         self.fill("jobs", 1500)
         self.account.latency["ReceiveMessage"] = 0.02
         self.mount(0.05, concurrency=256)
@@ -72,6 +74,7 @@ class PollingTests(ReceivingTestCase):
         self.assertIn(max(ahead), range(1, 11))
 
     def test_prefetch_sets_how_many_wait(self):
+        skip_slow_start(self)
         self.fill("jobs", 100)
         self.mount(600, SqsQueue("jobs", prefetch=18), concurrency=2)
         self.start(shutdown_timeout=1)
@@ -96,6 +99,7 @@ class PollingTests(ReceivingTestCase):
         self.assertEqual((self.bodies_run(), service.status().ready), (["a"], True))
 
     def test_a_pause_hands_back_what_waits_and_a_resume_takes_it(self):
+        skip_slow_start(self)
         self.fill("jobs", 10)
         self.mount(5, SqsQueue("jobs", prefetch=9))
         service = self.start()

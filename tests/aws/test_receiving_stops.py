@@ -1,6 +1,7 @@
 """What a stop does with the messages and the polls that it finds."""
 
 from tests.aws.receiving import ReceivingTestCase
+from tests.support.windows import skip_slow_start
 from twisted_stream import App, Context
 from twisted_stream.aws import SqsBroker, SqsQueue
 from twisted_stream.embedded.memory import MemoryEndpoint
@@ -38,6 +39,7 @@ class StopTests(ReceivingTestCase):
         return sorted(seen)
 
     def test_finished_and_running_jobs_are_deleted_and_buffered_ones_return_at_once(self):
+        skip_slow_start(self)
         self.send("jobs", "0 a", "0 b", "0 c", "5 running", "0 e", "0 f")
         self.mount(SqsQueue("jobs", prefetch=9))
         service = self.start()

@@ -38,7 +38,12 @@ class StatusTests(SynchronousTestCase):
     def test_a_running_service_is_ready(self):
         run, root = self.build()
         run.start()
-        expected = {"brokers": {"main": None}, "subscribers": {"pick": None}, "paused": []}
+        expected = {
+            "brokers": {"main": None},
+            "subscribers": {"pick": None},
+            "paused": [],
+            "holding_back": {},
+        }
         self.assertEqual(
             get_json(root, "readyz"), (200, {"ready": True, "phase": "running", **expected})
         )

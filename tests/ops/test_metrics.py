@@ -72,6 +72,7 @@ class MetricsTests(SynchronousTestCase):
     def test_age_is_the_time_spent_in_the_queue(self):
         run = Scraped(self, ack)
         run.service.pause("work")
+        run.advance()
         run.publish("jobs", 1)
         self.assertEqual(run.value("paused"), 1)
         run.advance(100)
@@ -82,7 +83,7 @@ class MetricsTests(SynchronousTestCase):
 
     def test_running_and_parked_messages_are_gauged(self):
         def work(number: int):
-            return Deferred() if number else Outcome.retry_after(60)
+            return Deferred() if number else Outcome.retry_after(1)
 
         run = Scraped(self, work, concurrency=5)
         for number in (0, 1, 1):

@@ -107,9 +107,9 @@ class Batches(Kit):
     def test_a_leftover_that_has_waited_for_a_slot_does_not_wait_again(self):
         self.mount(lambda batch: self.sleep(10), self.ahead(batch_wait=5), batch=3)
         t = self.start()
-        t.publish_all("jobs", jobs(4))
-        t.advance(10)
-        self.assertEqual(t.batch_sizes("jobs"), [3, 1])
+        t.publish_all("jobs", jobs(7))
+        t.advance(20)
+        self.assertEqual(t.batch_sizes("jobs"), [3, 3, 1])
 
     def test_each_item_may_reply(self):
         def work(batch: list[Job]) -> list[Job | Outcome]:

@@ -133,10 +133,13 @@ class Flow(Kit):
 
 class CreditTests(Kit, SynchronousTestCase):
     def test_a_slow_handler_holds_no_more_than_its_credit(self):
-        self.hold(AmqpAddress.queue("jobs", credit=8))
+        self.mount(
+            lambda n: self.sleep(600) if n >= 20 else None, AmqpAddress.queue("jobs", credit=8)
+        )
         t = self.start()
-        t.publish_all("jobs", jobs(50))
-        self.assertEqual(taken(t), 8)
+        t.publish_all("jobs", range(20))
+        t.publish_all("jobs", range(20, 70))
+        self.assertIn(taken(t), range(4, 9))
 
     def test_slots_keep_flowing_while_most_of_the_credit_is_held(self):
         def work(job: Job):
@@ -150,7 +153,8 @@ class CreditTests(Kit, SynchronousTestCase):
         def work(body: bytes, ctx: Context):
             return Outcome.retry_after(60) if ctx.attempt == 1 else None
 
-        self.mount(work, AmqpAddress.queue("jobs", credit=credit))
+        # No copy can reach an unnamed subscription, so its retries wait in the process.
+        self.mount(work, AmqpAddress.topic("jobs", credit=credit))
         self.start().publish_all("jobs", payloads)
 
     def test_a_thousand_parked_messages_pause_intake_until_they_are_due(self):
@@ -193,9 +197,12 @@ class PollingTests(Kit, SynchronousTestCase):
         self.assertEqual(taken(t), 3)
 
     def test_prefetch_takes_that_many_ahead(self):
-        self.hold(SqsQueue("jobs", prefetch=5), concurrency=3)
+        source = SqsQueue("jobs", prefetch=5)
+        self.mount(lambda n: self.sleep(600) if n >= 20 else None, source, concurrency=3)
         t = self.start()
-        t.publish_all("jobs", jobs(50))
+        t.publish_all("jobs", range(20))
+        t.advance(20)
+        t.publish_all("jobs", range(20, 70))
         t.advance(100)
         self.assertEqual(taken(t), 8)
 

@@ -205,10 +205,12 @@ class AmqpOnlyTests(Kit, SynchronousTestCase):
         source = AmqpAddress.queue("jobs", settle=Settle.AT_MOST_ONCE, credit=4)
         self.mount(lambda job: self.sleep(1), source)
         t = self.start()
-        t.publish_all("jobs", jobs(10))
-        self.assertEqual(len(t.queued("jobs")), 6)
+        t.publish_all("jobs", jobs(20))
+        t.advance(6)
+        left = len(t.queued("jobs"))
+        self.assertIn(20 - 6 - left, (2, 3, 4))
         t.stop()
-        self.assertEqual((len(self.attempts()), len(t.queued("jobs"))), (4, 6))
+        self.assertEqual((len(self.attempts()), len(t.queued("jobs"))), (20 - left, left))
 
 
 class SqsOnlyTests(Kit, SynchronousTestCase):

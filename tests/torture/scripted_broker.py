@@ -24,7 +24,9 @@ class Queue(Address):
 STYLES = {
     "quorum": {"rejects": True, "copy_target": Queue(SOURCE)},
     "classic": {"rejects": True, "copy_target": Queue(SOURCE)},
-    "standard": {"delays": True},
+    "artemis": {"rejects": True, "counts_retries": True, "copy_target": Queue(SOURCE)},
+    "routeless": {"rejects": True},
+    "standard": {"delays": True, "copy_target": Queue(SOURCE)},
     "fifo": {"delays": True, "ordered": True},
 }
 
@@ -34,6 +36,7 @@ class Stored:
     number: int
     key: str
     body: bytes
+    headers: dict = field(default_factory=dict)
     deliveries: int = 0
     holder: "ScriptedDelivery | None" = None
 
@@ -49,13 +52,13 @@ class ScriptedDelivery(Delivery):
 
     def __post_init__(self):
         self.body = self.stored.body
-        self._headers = {"partition-key": self.stored.key}
+        self._headers = {"partition-key": self.stored.key, **self.stored.headers}
 
     def returns(self):
         return self.count - 1
 
-    def retry_is_counted(self):
-        return self.broker.style != "classic"
+    def is_worn(self):
+        return self.broker.style == "classic" and self.count > 1
 
     def accept(self):
         self.broker.settle(self, "accept")
@@ -119,8 +122,8 @@ class ScriptedBroker(Service):
         if origin is not None and error is None:
             origin.copied = True
             if "x-ruststream-retry-count" in message.headers:
-                count = int(message.headers["x-ruststream-retry-count"])
-                self.queue_contents.append(Stored(origin.number, origin.key, origin.body, count))
+                copy = Stored(origin.number, origin.key, origin.body, message.headers)
+                self.queue_contents.append(copy)
         message.finish(error)
 
     def settle(self, delivery, how):
@@ -168,7 +171,9 @@ class ScriptedBroker(Service):
 
     def refill(self):
         if self._taking and (demand := self.consumer.demand()):
-            self.credit = max(self.credit, self.consumer.capacity + AHEAD - demand[0])
+            self.credit = max(
+                self.credit, min(self.consumer.capacity + AHEAD, demand[2]) - demand[0]
+            )
 
     def drain(self):
         self._taking = False

@@ -35,7 +35,9 @@ EXAMPLES = 800
 SHUTDOWN_TIMEOUT = 5
 LONGEST_STOP = SHUTDOWN_TIMEOUT + 10
 
-OUTCOMES = st.sampled_from([Outcome.ack(), Outcome.retry(), Outcome.retry_after(3), Outcome.drop()])
+OUTCOMES = st.sampled_from(
+    [Outcome.ack(), Outcome.retry(), Outcome.retry_after(3), Outcome.defer(2), Outcome.drop()]
+)
 PICK = st.integers(0, 11)
 FATES = st.sampled_from([None] * 8 + ["junk", Outcome.ack(), Outcome.retry(), Outcome.drop()])
 MESSAGES = st.lists(st.tuples(st.sampled_from("AAB"), FATES), min_size=1, max_size=6)
@@ -175,7 +177,9 @@ class Machine(RuleBasedStateMachine):
         if kind == "junk":
             exhausted = delivery.body == b"junk" and cap and delivery.attempt >= cap
         else:
-            exhausted = cap and delivery.count + self.runs[delivery] - 1 >= cap
+            exhausted = (
+                cap and delivery.copied_attempts() + delivery.count + self.runs[delivery] - 1 >= cap
+            )
         allowed = target is DISCARD if how == "accept" else target is None
         return allowed and (kind == "drop" or exhausted)
 
@@ -273,7 +277,8 @@ class Machine(RuleBasedStateMachine):
         assert len(self.calls) <= self.options["concurrency"]
         parked = self.service.plugin_host.stats[self.name].parked
         if not (self.ordered or self.stopped):
-            assert len(self.broker.held) - parked <= self.broker.consumer.capacity + AHEAD
+            waited = sum(bool(each.due) for each in self.broker.held)
+            assert len(self.broker.held) - waited - parked <= self.broker.consumer.capacity + AHEAD
 
     def teardown(self):
         if self.service is None:

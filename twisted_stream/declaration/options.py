@@ -8,15 +8,17 @@ from typing import Annotated, Any, Literal, TypedDict, get_type_hints
 from twisted_stream.backoff import Backoff
 from twisted_stream.codecs import JSON, Codec
 from twisted_stream.context import Middleware, PublishMiddleware, SettleHook
+from twisted_stream.declaration.tables import BackoffTable, BreakerTable, RateTable
 from twisted_stream.errors import ConfigError
 from twisted_stream.interfaces import Destination
 from twisted_stream.interfaces.address import check_destination
 from twisted_stream.interfaces.config import Name, Seconds, Whole
-from twisted_stream.outcome import DISCARD, FAIL_FAST, Directive, Outcome
+from twisted_stream.limits import Breaker, Rate
+from twisted_stream.outcome import BROKER, DISCARD, FAIL_FAST, Directive, Outcome
 from twisted_stream.plumbing.values import Duration, check_names, count, seconds
 
 OnError = Outcome | Literal[Directive.FAIL_FAST] | None
-DeadLetter = Destination | Literal[Directive.DISCARD] | None
+DeadLetter = Destination | Literal[Directive.DISCARD, Directive.BROKER] | None
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ def _is_codec(value: object) -> bool:
 
 
 def _check_dead_letter(option: str, value: object) -> None:
-    if value is not DISCARD:
+    if value is not DISCARD and value is not BROKER:
         check_destination(option, value)
 
 
@@ -55,11 +57,15 @@ _TIMEOUT = Rule(partial(seconds, zero=False), in_config=Seconds)
 _ORDERED = Rule(
     _must("True, or a function from payload to key", lambda it: it is True or callable(it)), False
 )
-_BACKOFF = Rule(_must("a Backoff, or a function from attempt to delay", callable), Backoff())
+_BACKOFF = Rule(
+    _must("a Backoff, or a function from attempt to delay", callable), Backoff(), BackoffTable
+)
 _ON_ERROR = Rule(
     _must("an Outcome or FAIL_FAST", lambda it: it is FAIL_FAST or isinstance(it, Outcome))
 )
 _CODEC = Rule(_must("an ICodec object, such as Json()", _is_codec), JSON)
+_RATE = Rule(_must("a Rate", lambda it: isinstance(it, Rate)), in_config=RateTable)
+_BREAKER = Rule(_must("a Breaker", lambda it: isinstance(it, Breaker)), in_config=BreakerTable)
 _CHAIN = Rule(default=(), adds_up=True)
 
 
@@ -77,6 +83,8 @@ class Options(TypedDict, total=False):
     backoff: Annotated[Callable[[int], Duration], _BACKOFF]
     on_error: Annotated[OnError, _ON_ERROR]
     on_decode_error: Annotated[OnError, _ON_ERROR]
+    rate: Annotated[Rate | None, _RATE]
+    breaker: Annotated[Breaker | None, _BREAKER]
     reply_to: Annotated[Destination | None, Rule(check_destination)]
     codec: Annotated[Codec, _CODEC]
     middleware: Annotated[Sequence[Middleware], _CHAIN]

@@ -25,6 +25,7 @@ class Delivery(Message):
 
     # The runtime's notes.
     reruns = 0
+    due = 0.0
     payload: Any = None
     lane: Any = None
 

@@ -74,7 +74,7 @@ class _SqsMessage(Message):
 
     @property
     def id(self) -> str:
-        return str(self._entry["MessageId"])
+        return super().id or str(self._entry["MessageId"])
 
     @property
     def sent_at(self) -> float:

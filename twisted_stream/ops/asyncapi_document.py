@@ -136,12 +136,15 @@ def _retry_policy(binding: Binding) -> Json:
     """What the app and the config say. A broker's own limits cannot be known without I/O."""
     subscriber = binding.subscriber
     backoff, timeout = subscriber.options["backoff"], subscriber.options["timeout"]
+    rate, breaker = subscriber.options["rate"], subscriber.options["breaker"]
     policy = {
         "maxAttempts": subscriber.options["max_attempts"],
         "backoff": asdict(backoff) if isinstance(backoff, Backoff) else "custom",
         "timeout": timeout and seconds("timeout", timeout),
         "deadLetter": binding.dead_letter and binding.dead_letter.address.name,
         "discard": subscriber.options["dead_letter"] is DISCARD or None,
+        "rate": rate and asdict(rate),
+        "breaker": breaker and {"after": breaker.after, "on": [it.__name__ for it in breaker.on]},
         "onError": _on_error(subscriber.options["on_error"]),
         "onDecodeError": _on_error(subscriber.options["on_decode_error"]),
     }
@@ -150,7 +153,9 @@ def _retry_policy(binding: Binding) -> Json:
 
 def _on_error(choice: object) -> Json | None:
     if isinstance(choice, Outcome):
-        return present({"outcome": choice.kind, "delay": choice.delay or None})
+        return present(
+            {"outcome": choice.kind, "delay": choice.delay or None, "reason": choice.reason}
+        )
     return None if choice is None else {"outcome": "fail-fast"}
 
 

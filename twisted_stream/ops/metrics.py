@@ -29,9 +29,7 @@ class Metrics(Collector):
     def __init__(self, service: StreamService) -> None:
         self._service = service
         self._host = service.plugin_host
-        for stats in self._host.stats.values():
-            stats.durations = stats.durations or Histogram(DURATIONS)
-            stats.ages = stats.ages or Histogram(AGES)
+        self._host.time_handlers(DURATIONS, AGES)
         # Not the default registry, where two services of one process would clash.
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -71,6 +69,7 @@ class Metrics(Collector):
         for name, own in stats.items():
             outcomes.add_metric([name, "ack"], own.acked)
             outcomes.add_metric([name, "retry"], own.retried)
+            outcomes.add_metric([name, "defer"], own.deferred)
             outcomes.add_metric([name, "drop"], own.dropped)
         yield outcomes
         counter, gauge, each = CounterMetricFamily, GaugeMetricFamily, self._by_subscriber
@@ -87,6 +86,17 @@ class Metrics(Collector):
             gauge, "parked", "Messages held for a retry or a copy.", lambda n: stats[n].parked
         )
         yield each(gauge, "paused", "1 while paused.", lambda n: n in paused)
+        yield each(
+            counter, "expired", "Messages that expired unhandled.", lambda n: stats[n].expired
+        )
+        yield each(counter, "suspects", "Messages that ran alone.", lambda n: stats[n].isolated)
+        yield each(gauge, "breaker_open", "1 while it is open.", self._host.is_breaker_open)
+        yield each(
+            counter,
+            "rate_waits",
+            "Times that the rate held a call back.",
+            lambda n: stats[n].rate_waits,
+        )
         for total, text in (
             ("lease_extensions", "Visibility timeouts extended."),
             ("leases_lost", "Messages whose visibility timeout ran out in hand."),

@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from threading import Thread
 from typing import Any, ClassVar
 
 from twisted.application.service import MultiService, Service
@@ -24,6 +25,7 @@ from twisted_stream.plumbing.logs import printable
 
 DAEMON_PATIENCE = 5
 """How many seconds the command that starts a daemon waits to hear how the start went."""
+LAST_WORDS = 0.2
 
 _log = Logger("twisted_stream.twistd")
 
@@ -105,7 +107,11 @@ class _Process(MultiService):
         name = signal.Signals(number).name
         if self._was_signalled:
             # Not through the reactor, which a handler may be blocking.
-            _log.warn("{signal} again: stopping at once", signal=name)
+            # And from a thread, since it may be the log that is blocked.
+            text = "{signal} again: stopping at once"
+            farewell = Thread(target=_log.warn, args=[text], kwargs={"signal": name}, daemon=True)
+            farewell.start()
+            farewell.join(LAST_WORDS)
             os._exit(128 + number)
         self._was_signalled = True
         self._reactor.callFromThread(self._drain, name)

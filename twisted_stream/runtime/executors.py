@@ -8,11 +8,13 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, Protocol
 
-from twisted.internet.defer import Deferred
-from twisted.internet.threads import blockingCallFromThread
+from twisted.internet.defer import Deferred, maybeDeferred
+from twisted.python import threadable
 from twisted.python.failure import Failure
 
-from twisted_stream.errors import ConfigError
+from twisted_stream.errors import ConfigError, ServiceStopped
+
+_STOPPED = "cannot publish: the service has stopped"
 
 
 class Workers(Protocol):
@@ -20,12 +22,6 @@ class Workers(Protocol):
 
     def submit(self, function: Callable[..., Any], *args: Any) -> Deferred[Any]:
         """Call ``function`` in a copy of the present context."""
-
-    def is_current(self) -> bool:
-        """Whether the caller is inside a submitted call."""
-
-    def block_on(self, function: Callable[[], Deferred[Any]]) -> Any:
-        """From a submitted call, run ``function`` on the reactor and wait for its result."""
 
     def stop(self) -> None: ...
 
@@ -35,6 +31,46 @@ class Executors:
 
     def __init__(self, reactor: Any) -> None:
         self._reactor = reactor
+        self._blocked: set[SimpleQueue[Any]] = set()
+        self._refusing = False
+        is_running = getattr(reactor, "running", False)
+        self._home = (is_running and threadable.ioThread) or threading.get_ident()
+
+    def adopt_thread(self) -> None:
+        """Take the calling thread for the reactor's."""
+        self._home = threading.get_ident()
+
+    def off_reactor(self) -> bool:
+        return threading.get_ident() != self._home
+
+    def check_thread(self, method: str) -> None:
+        if threading.get_ident() != self._home:
+            raise ConfigError(
+                f"service.{method}() was called off the reactor's thread; "
+                "use reactor.callFromThread or threads.blockingCallFromThread"
+            )
+
+    def block_on(self, publish: Callable[[], Deferred[Any]]) -> None:
+        """From another thread, run ``publish`` on the reactor and wait for its result."""
+        if not hasattr(self._reactor, "callFromThread"):
+            raise ConfigError("publishing from another thread needs a real reactor, not a Clock")
+        results: SimpleQueue[Any] = SimpleQueue()
+        self._blocked.add(results)
+        try:
+            if self._refusing:
+                raise ServiceStopped(_STOPPED)
+            run = contextvars.copy_context().run
+            self._reactor.callFromThread(lambda: maybeDeferred(run, publish).addBoth(results.put))
+            if isinstance(result := results.get(), Failure):
+                result.raiseException()
+        finally:
+            self._blocked.discard(results)
+
+    def refuse_threads(self) -> None:
+        """The service has stopped, so its reactor may never answer another thread."""
+        self._refusing = True
+        for results in self._blocked.copy():
+            results.put(Failure(ServiceStopped(_STOPPED)))
 
     def workers(self, name: str, count: int) -> Workers:
         if not hasattr(self._reactor, "callFromThread"):
@@ -60,7 +96,6 @@ class _Threads:
         self._calls: SimpleQueue[Any] = SimpleQueue()
         self._results: deque[tuple[Deferred[Any], Any]] = deque()
         self._woken = False
-        self._local = threading.local()
         for number in range(count):
             threading.Thread(target=self._work, name=f"{name}-{number}", daemon=True).start()
 
@@ -69,18 +104,11 @@ class _Threads:
         self._calls.put((result, contextvars.copy_context(), function, args))
         return result
 
-    def is_current(self) -> bool:
-        return hasattr(self._local, "is_worker")
-
-    def block_on(self, function: Callable[[], Deferred[Any]]) -> Any:
-        return blockingCallFromThread(self._reactor, contextvars.copy_context().run, function)
-
     def stop(self) -> None:
         for _ in range(self._count):
             self._calls.put(None)
 
     def _work(self) -> None:
-        self._local.is_worker = True
         for result, context, function, args in iter(self._calls.get, None):
             try:
                 value = context.run(function, *args)

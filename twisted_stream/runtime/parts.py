@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Any
 
+from twisted.internet.defer import DeferredLock
+
 from twisted_stream.codecs import Codec
 from twisted_stream.context import Handled, Middleware, PublishMiddleware
 from twisted_stream.declaration.subscriber import Subscriber
@@ -30,6 +32,10 @@ class ServiceParts:
     fail: Callable[[Exception], None]
     """Stops the service for good."""
     state: Any
+    isolation_lock: DeferredLock = field(default_factory=DeferredLock)
+    """Held by the subscription that runs a suspect."""
+    gates: dict[object, Any] = field(default_factory=dict)
+    """For each ``Rate`` and ``Breaker``, its state in this service."""
     middleware: list[Middleware] = field(default_factory=list)
     publish_middleware: list[PublishMiddleware] = field(default_factory=list)
     handler_wrappers: list[HandlerWrapper] = field(default_factory=list)

@@ -11,6 +11,7 @@ from twisted_stream.runtime.consume.consumer import Consumer
 from twisted_stream.runtime.destinations import Place, Redirect, SenderWrapper
 from twisted_stream.runtime.executors import Executors
 from twisted_stream.runtime.parts import HandlerWrapper, Observer, ServiceParts
+from twisted_stream.runtime.stats import Histogram
 from twisted_stream.runtime.watchdog import Watchdog
 
 
@@ -60,6 +61,16 @@ class PluginHost:
     @property
     def reactor_lag(self) -> float:
         return self._watchdog.lag
+
+    def is_breaker_open(self, subscriber: str) -> bool:
+        circuit = self._parts.gates.get(self.bindings[subscriber].subscriber.options["breaker"])
+        return bool(circuit and circuit.cause)
+
+    def time_handlers(self, durations: Sequence[float], ages: Sequence[float]) -> None:
+        """From now on, fill the histograms of ``stats``, which get these bounds."""
+        for stats in self.stats.values():
+            stats.durations = stats.durations or Histogram(durations)
+            stats.ages = stats.ages or Histogram(ages)
 
     def declared_places(self) -> list[Place]:
         """Every queue and topic that the app names."""

@@ -23,7 +23,7 @@ from twisted_stream.app import App
 from twisted_stream.context import PublishOptions
 from twisted_stream.errors import BrokerError, ConfigError, ServiceStopped
 from twisted_stream.interfaces import Destination, IBroker
-from twisted_stream.plumbing.values import Duration, seconds
+from twisted_stream.plumbing.values import Duration, present, seconds
 from twisted_stream.plumbing.waiting import Latch, together, within
 from twisted_stream.runtime.bindings import bind_all, no_such_subscriber
 from twisted_stream.runtime.consume.consumer import Consumer
@@ -53,6 +53,8 @@ class Status:
     subscribers: Mapping[str, str | None]
     """What is wrong with each subscription, or ``None``."""
     paused: tuple[str, ...]
+    holding_back: Mapping[str, str]
+    """Why a subscription that is in order holds its calls back, as for an open breaker."""
 
     @property
     def ready(self) -> bool:
@@ -129,6 +131,7 @@ class StreamService(MultiService):
 
     def ready(self) -> Deferred[None]:
         """Fires once started, hooks and all; fails if the start does, or is cut short."""
+        self._parts.executors.check_thread("ready")
         # An after_startup hook that asks would be waiting for itself.
         return succeed(None) if _announcing.get(None) is self else self._ready.wait()
 
@@ -138,12 +141,20 @@ class StreamService(MultiService):
             {name: broker.problem() for name, broker in self.brokers.items()},
             {name: consumer.problem() for name, consumer in self._consumers.items()},
             tuple(name for name, consumer in self._consumers.items() if consumer.paused),
+            present({name: it.holding_back() for name, it in self._consumers.items()}),
         )
 
     def publish(
         self, destination: Destination, payload: Any, **options: Unpack[PublishOptions]
     ) -> Deferred[None]:
-        """Fires when the broker has accepted the message. Before the start, it waits."""
+        """Fires when the broker has accepted the message. Before the start, it waits.
+
+        Off the reactor's thread the call blocks until then, and raises on failure.
+        """
+        executors = self._parts.executors
+        if executors.off_reactor():
+            executors.block_on(lambda: self.publish(destination, payload, **options))
+            return succeed(None)
         return self._publisher.publish(destination, payload, options).for_caller()
 
     def request(
@@ -154,6 +165,7 @@ class StreamService(MultiService):
         **options: Unpack[PublishOptions],
     ) -> Deferred[T]:
         """Publish a request on AMQP, and fire with its reply, or ``RequestTimeout``."""
+        self._parts.executors.check_thread("request")
         asking = self._requests.ask(self._publisher, destination, payload, options)
         codec = options.get("codec") or self.app.codec
         reply = Deferred.fromCoroutine(asking).addCallback(lambda m: m.decode(reply_type, codec))
@@ -163,15 +175,18 @@ class StreamService(MultiService):
 
     def pause(self, subscriber: str) -> None:
         """Start no more calls of this handler until ``resume``; those running finish."""
+        self._parts.executors.check_thread("pause")
         self._consumer(subscriber).set_paused(True)
 
     def resume(self, subscriber: str) -> None:
+        self._parts.executors.check_thread("resume")
         self._consumer(subscriber).set_paused(False)
 
     def startService(self) -> None:
         if self._phase != "new":
             raise ConfigError(f"a StreamService runs once, and this one is {self._phase}")
         Service.startService(self)
+        self._parts.executors.adopt_thread()
         self._phase = "starting"
         self.plugin_host.accepts_plugins = False
         # Children that others attached, such as the HTTP status service, see the whole start.
@@ -185,6 +200,7 @@ class StreamService(MultiService):
 
     def stopService(self) -> Deferred[None]:
         """Fires when all has stopped. Safe in any state, and more than once."""
+        self._parts.executors.check_thread("stopService")
         if self._phase not in ("draining", "stopped"):
             self._phase = "draining"
             # From a fresh turn, since the caller may be a hook or a handler of this service.
@@ -203,6 +219,7 @@ class StreamService(MultiService):
         return Publishing(parts.destinations, parts.confirms, parts.codec, middleware)
 
     async def _start(self) -> None:
+        self._parts.executors.adopt_thread()
         if self._parts.state is _FROM_HOOKS:
             states = await self._hooks.start(self.app.on_startup)
             if len(states) > 1:
@@ -285,6 +302,7 @@ class StreamService(MultiService):
     def _has_stopped(self, _: object) -> None:
         Service.stopService(self)
         self._phase = "stopped"
+        self._parts.executors.refuse_threads()
         if self._has_run:
             _log.info("{app} has stopped", app=self.app.name)
         self._ready.set(ServiceStopped("the service stopped before it was ready"))

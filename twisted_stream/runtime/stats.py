@@ -25,7 +25,11 @@ class Stats:
 
     acked: int = 0
     retried: int = 0
+    deferred: int = 0
     dropped: int = 0
+    expired: int = 0
+    isolated: int = 0
+    rate_waits: int = 0
     errors: int = 0
     undecodable: int = 0
     in_flight: int = 0

@@ -31,6 +31,8 @@ class Deployment:
         self.stand_ins: dict[str, StandIn] = {}
         self._kinds: dict[str, str] = {}
         self._clock = clock
+        self._outside = ProcessClock(clock)
+        """The time of the brokers and the producers, which no crash of the app touches."""
         addresses = [each for each in declared_destinations(app) if isinstance(each, Address)]
         self.kind_is_a_guess = kind is None and not addresses
         # Those with a broker's name first, since one without it may mean the same broker.
@@ -48,7 +50,6 @@ class Deployment:
         self._options = options
         self._runs: list[tuple[StreamService, ProcessClock, InlineExecutors]] = []
         self._producers: dict[str, StreamService] = {}
-        self._producer_clock = ProcessClock(clock)
 
     def new_run(self, observer: Plugin) -> StreamService:
         """Build the service afresh, as a new process would."""
@@ -76,7 +77,7 @@ class Deployment:
             self._producers[broker] = producer = StreamService(
                 App("test"),
                 {broker: self.stand_ins[broker].connect()},
-                reactor=self._producer_clock,
+                reactor=self._outside,
                 random=self._random,
             )
             producer.startService()
@@ -92,7 +93,7 @@ class Deployment:
         executors.cancel_tasks()
 
     def close(self) -> None:
-        self._producer_clock.kill()
+        self._outside.kill()
         for service in [*self._producers.values(), *(run[0] for run in self._runs)]:
             for name, broker in service.brokers.items():
                 self.stand_ins[name].dispose_of(broker)
@@ -135,7 +136,7 @@ class Deployment:
         return [name for name, its_kind in self._kinds.items() if its_kind == kind]
 
     def _add(self, name: str, kind: str) -> None:
-        stand_in = load_kind(kind).stand_in(self._clock)
+        stand_in = load_kind(kind).stand_in(self._outside)
         if stand_in is None:
             raise ConfigError(
                 f'the kind "{kind}" has no stand-in for TestApp; give its BrokerKind a stand_in '

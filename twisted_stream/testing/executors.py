@@ -28,6 +28,15 @@ class InlineExecutors(Executors):
     def workers(self, name: str, count: int) -> Workers:
         return self._workers
 
+    def off_reactor(self) -> bool:
+        return self._workers.is_current() or super().off_reactor()
+
+    def block_on(self, publish: Callable[[], Deferred[Any]]) -> None:
+        if super().off_reactor():
+            super().block_on(publish)
+        else:
+            self._workers.block_on(publish)
+
     def event_loop(self) -> Any:
         self._loop = self._loop or _ClockLoop(self._clock)
         return self._loop

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from twisted.internet.defer import Deferred, FirstError, gatherResults
 
 from twisted_stream.app import App
-from twisted_stream.errors import ConfigError, NotFound, StreamError
+from twisted_stream.errors import AccessDenied, ConfigError, NotFound, StreamError
 from twisted_stream.interfaces import Address, name_of
 from twisted_stream.ops.assembly import build_brokers
 from twisted_stream.ops.cli.reader import Abstainer
@@ -18,7 +18,7 @@ from twisted_stream.ops.config import Config
 from twisted_stream.ops.names import doubts_about_names
 from twisted_stream.ops.tracing import enable_tracing
 from twisted_stream.runtime.bindings import Binding, bind
-from twisted_stream.runtime.consume.policy import Policy
+from twisted_stream.runtime.consume.policy import IN_PLACE, Policy
 from twisted_stream.runtime.destinations import Place
 from twisted_stream.runtime.service import StreamService
 
@@ -58,6 +58,7 @@ class _Check:
 
     def __init__(self, session: Session) -> None:
         self._session = session
+        self._remarks: list[Finding] = []
         self._reached: set[str] = set()
         self._created: set[tuple[str, bool, str]] = set()
 
@@ -85,7 +86,7 @@ class _Check:
             checks.append(("[http]", self._http(http.listen)))
         if self._session.config.tracing.enabled:
             checks.append(("[tracing]", self._tracing()))
-        return findings + await _findings(checks)
+        return findings + await _findings(checks) + self._remarks
 
     def _mount(self, app: App, findings: list[Finding]) -> list[Binding]:
         session, tuning, bindings = self._session, self._session.config.tuning, []
@@ -160,8 +161,22 @@ class _Check:
             finally:
                 await subscription.close()
         if can is not None:
-            Policy.of(binding.subscriber, can)
+            policy = Policy.of(binding.subscriber.options, can)
+            remarks = [*policy.risks(), *await self._copy_trouble(policy, place)]
+            subject = f"subscriber {binding.name}"
+            self._remarks += [Finding(subject, "note", remark) for remark in remarks]
         return verdict
+
+    async def _copy_trouble(self, policy: Policy, source: Place) -> list[str]:
+        target = policy.source.copy_target
+        if policy.copies and target is not None and not (policy.source.delays or target.is_topic):
+            try:
+                await self._session.route_to(existing(Place(target, source.broker)))
+            except AccessDenied as error:
+                return [f"retry copies are denied, so retries wait in the process: {error}"]
+            except NotFound:
+                pass
+        return [IN_PLACE] if policy.retries_in_place and policy.source.backlog is not None else []
 
 
 def _unreached(place: Place) -> Verdict:

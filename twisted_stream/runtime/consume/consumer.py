@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 
 from twisted.application.service import Service
-from twisted.internet.defer import Deferred, maybeDeferred
+from twisted.internet.defer import Deferred, maybeDeferred, succeed
 from twisted.logger import Logger
 from twisted.python.failure import Failure
 from zope.interface import implementer
@@ -66,6 +66,8 @@ class Consumer(Service):
         self.paused = False
         """What the user has asked for, which the state follows as soon as it can."""
         self._parts = parts
+        self._held: Latch[None] | None = None
+        """While a suspect needs intake off; set once it is."""
         self._finished: Latch[None] = Latch()
         self._finish_check = Timer(parts.reactor, self._check_finished)
 
@@ -83,7 +85,9 @@ class Consumer(Service):
             broker = parts.destinations.brokers[binding.source.broker]
             self._subscription = broker.subscribe(binding.source.address, self)
             capabilities = await self._subscription.open()
-            self._pipeline = Pipeline(parts, binding, capabilities, self.stats, self._progressed)
+            self._pipeline = Pipeline(
+                parts, binding, capabilities, self.stats, self._progressed, self._hold_intake
+            )
         except (ConfigError, BrokerError) as error:
             error.args = binding.subscriber.mistake(error).args
             raise
@@ -93,12 +97,14 @@ class Consumer(Service):
         assert self._pipeline is not None
         super().startService()  # type: ignore[no-untyped-call]
         self.state = State.PAUSED
-        self._pipeline.announce()
-        self._follow_pause()
+        self._pipeline.start()
+        self.set_paused(self.paused)
 
     def set_paused(self, paused: bool) -> None:
         self.paused = paused
-        self._follow_pause()
+        self._steer_intake()
+        if self.state in _WORKING and self._pipeline is not None:
+            self._pipeline.set_paused(paused)
 
     def begin_stop(self) -> None:
         """Stop intake, and hand back what has not started."""
@@ -142,6 +148,9 @@ class Consumer(Service):
             return problem or "starting"
         return self._pipeline.problem()
 
+    def holding_back(self) -> str | None:
+        return None if self._pipeline is None else self._pipeline.holding_back()
+
     def demand(self) -> tuple[int, int, int] | None:
         return None if self._pipeline is None else self._pipeline.demand()
 
@@ -150,26 +159,31 @@ class Consumer(Service):
         self._pipeline.advance(deliveries, fresh)
 
     def has_room(self) -> bool:
-        return True
+        return self._pipeline is None or self._pipeline.has_room()
 
     def adapt(self, capabilities: Capabilities) -> None:
-        pass
+        if self._pipeline is not None:
+            self._pipeline.settler.adapt(capabilities)
 
     def lose(self, deliveries: Sequence[Delivery]) -> None:
         assert self._pipeline is not None
         self._pipeline.lose(deliveries)
 
-    def _follow_pause(self) -> None:
-        if self.state not in _WORKING:
-            return
-        assert self._subscription is not None and self._pipeline is not None
-        if self.paused and self.state is State.TAKING:
+    def _hold_intake(self, hold: bool) -> Deferred[None]:
+        held = self._held = Latch() if hold else None
+        self._steer_intake()
+        return succeed(None) if held is None else held.wait()
+
+    def _steer_intake(self) -> None:
+        wanted = not self.paused and self._held is None
+        if self.state is State.TAKING and not wanted:
             self.state = State.PAUSING
             self._drain()
-        elif not self.paused and self.state is State.PAUSED:
+        elif self.state is State.PAUSED and wanted and self._subscription is not None:
             self.state = State.TAKING
             self._subscription.resume()
-        self._pipeline.set_paused(self.paused)
+        elif self.state is State.PAUSED and self._held is not None:
+            self._held.set(None)
 
     def _drain(self) -> None:
         assert self._subscription is not None
@@ -179,7 +193,7 @@ class Consumer(Service):
     def _drained(self, _: object) -> None:
         if self.state is State.PAUSING:
             self.state = State.PAUSED
-            self._follow_pause()
+            self._steer_intake()
         elif self.state is State.DRAINING:
             self.state = State.FINISHING
             self._progressed()

@@ -16,7 +16,6 @@ from twisted_stream.plumbing.logs import FaultLog, printable
 from twisted_stream.runtime.bindings import Binding
 from twisted_stream.runtime.consume.batches import positions
 from twisted_stream.runtime.destinations import Place
-from twisted_stream.runtime.executors import Workers
 from twisted_stream.runtime.parts import ServiceParts
 from twisted_stream.runtime.publish.confirms import Receipt
 from twisted_stream.runtime.publish.publisher import Publishing
@@ -26,9 +25,7 @@ from twisted_stream.runtime.tasks import ASYNCIO_ADVICE
 class ContextHost:
     """Publishes for one subscriber's calls, and sends what they return as replies."""
 
-    def __init__(
-        self, parts: ServiceParts, binding: Binding, workers: Workers | None, log: FaultLog
-    ) -> None:
+    def __init__(self, parts: ServiceParts, binding: Binding, log: FaultLog) -> None:
         subscriber, destinations = binding.subscriber, parts.destinations
         self.name = subscriber.name
         self.source = binding.source.address
@@ -40,15 +37,14 @@ class ContextHost:
         self._reply_route = destinations.route_to(binding.reply_to) if binding.reply_to else None
         middleware = [*subscriber.options["publish_middleware"], *parts.publish_middleware]
         self._publisher = Publishing(destinations, parts.confirms, parts.codec, middleware, home)
-        self._workers = workers
+        self._executors = parts.executors
         self._log = log
 
     def publish(
         self, ctx: Context, destination: Destination, payload: Any, options: PublishOptions
     ) -> Deferred[None]:
-        workers = self._workers
-        if workers is not None and workers.is_current():
-            workers.block_on(lambda: self.publish(ctx, destination, payload, options))
+        if self._executors.off_reactor():
+            self._executors.block_on(lambda: self.publish(ctx, destination, payload, options))
             return succeed(None)
         return _track(ctx, self._publisher.publish(destination, payload, options).for_caller())
 

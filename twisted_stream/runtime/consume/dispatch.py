@@ -6,7 +6,7 @@ from functools import partial
 from types import CoroutineType
 from typing import Any
 
-from twisted.internet.defer import Deferred
+from twisted.internet.defer import Deferred, DeferredList
 from twisted.internet.interfaces import IDelayedCall
 from twisted.python.failure import Failure
 
@@ -14,37 +14,42 @@ from twisted_stream.context import Context
 from twisted_stream.errors import HandlerTimeout
 from twisted_stream.interfaces import Delivery
 from twisted_stream.outcome import ACK, Outcome
-from twisted_stream.plumbing.logs import FaultLog
 from twisted_stream.plumbing.values import seconds
-from twisted_stream.plumbing.waiting import Timer
+from twisted_stream.plumbing.waiting import Latch, Timer, within
 from twisted_stream.runtime.bindings import Binding
 from twisted_stream.runtime.consume.context_host import ContextHost, await_publishes
 from twisted_stream.runtime.consume.middleware import wrapped
-from twisted_stream.runtime.consume.ordering import KeyedLine, Line
-from twisted_stream.runtime.consume.policy import Results, Undecodable
+from twisted_stream.runtime.consume.ordering import size_of
+from twisted_stream.runtime.consume.policy import Results, Unrun
 from twisted_stream.runtime.consume.reporting import Reporter
 from twisted_stream.runtime.parts import ServiceParts
-from twisted_stream.runtime.stats import Stats
 from twisted_stream.runtime.tasks import Task
+
+KEY_CLEANUP = 10
+"""Seconds that a key's next message waits for a call that timed out to end."""
+STOP_CLEANUP = 3
+"""Seconds that a stop waits for the calls that it has cancelled to end."""
 
 
 class Job:
     """A handler call that did not end at once."""
 
-    __slots__ = ("ctx", "started", "taken", "timer", "work")
+    __slots__ = ("cleaned", "ctx", "size", "started", "taken", "timer", "work")
 
     def __init__(self, taken: list[Delivery], ctx: Context | None, started: float) -> None:
         self.taken = taken
+        self.size = len(taken[0].body) if len(taken) == 1 else size_of(taken)
         self.ctx = ctx
         self.started = started
         self.work: Task | Deferred[Any] | None = None
         self.timer: IDelayedCall | None = None
+        self.cleaned: Latch[None] | None = None
 
 
 class Dispatcher:
     """Makes one subscriber's calls, and turns each into results.
 
-    Those that ``call`` does not return go to the ``line``. ``on_vacancy`` says that more may start.
+    Those that ``call`` does not return go to ``settle``, and what is cancelled to ``hand_back``.
     """
 
     def __init__(
@@ -52,13 +57,14 @@ class Dispatcher:
         parts: ServiceParts,
         binding: Binding,
         reporter: Reporter,
-        stats: Stats,
-        log: FaultLog,
-        line: Line | KeyedLine,
+        ordered: bool,
+        settle: Callable[[list[Delivery], Results], None],
+        hand_back: Callable[[list[Delivery]], None],
         on_vacancy: Callable[[], None],
     ) -> None:
         self.running: dict[Job, None] = {}
         """The calls that hold a slot."""
+        self.bytes = 0
         self.next_turn = Timer(parts.reactor, on_vacancy)
         """While it is set, no call may start."""
         options = binding.subscriber.options
@@ -66,25 +72,28 @@ class Dispatcher:
         self._reactor = parts.reactor
         self._now = parts.reactor.seconds
         self._workers = parts.executors.workers(binding.name, threads) if threads else None
-        self._host = ContextHost(parts, binding, self._workers, log)
+        self._host = ContextHost(parts, binding, reporter.log)
         self._call, self._takes_context = wrapped(
             parts, binding.subscriber, self._host, self._workers
         )
         self._batched = binding.subscriber.batched
         self._timeout = timeout and seconds("timeout", timeout)
         self._reporter = reporter
-        self._stats = stats
-        self._line = line
+        self._stats = reporter.stats
+        self._ordered = ordered
+        self._settle = settle
+        self._hand_back = hand_back
         self._on_vacancy = on_vacancy
         # Each call gets its own copy of this, not of whichever handler happened to wake us.
         self._variables = contextvars.copy_context()
         self._confirming: dict[Job, None] = {}
+        self._cleaning: dict[Deferred[bool], None] = {}
         self._stopping = False
 
     def call(self, taken: list[Delivery]) -> Results | None:
         """Returns the results if the call ends at once, as most do, needing no job."""
         payload = taken[0].payload
-        if type(payload) is Undecodable:
+        if type(payload) is Unrun:
             return payload
         if self._batched:
             payload = [delivery.payload for delivery in taken]
@@ -121,6 +130,7 @@ class Dispatcher:
         job = Job(taken, ctx, started)
         self.running[job] = None
         self._stats.in_flight += len(taken)
+        self.bytes += job.size
         if self._timeout:
             left = max(0, started + self._timeout - self._now())
             job.timer = self._reactor.callLater(left, self._time_out, job)
@@ -142,17 +152,19 @@ class Dispatcher:
     def cancel_all(self) -> int:
         """End every call. Returns how many there were."""
         running, confirming = list(self.running), list(self._confirming)
-        self._confirming.clear()
+        for job in confirming:
+            self._release(self._confirming, job)
+            self._hand_back(job.taken)
         for job in running:
             self._vacate(job)
-        self._stats.in_flight = 0
-        for job in confirming:
-            self._line.hand_back(job.taken)
         # A thread is still at work, and handing its delivery back would start a second run.
         for job in running if self._workers is None else ():
-            self._line.hand_back(job.taken)
-            _cancel(job)
+            self._cancel(job, STOP_CLEANUP).addBoth(lambda _, it: self._hand_back(it), job.taken)
         return len(running) + len(confirming)
+
+    def cleaned(self) -> Deferred[bool]:
+        """Fires when the cancelled calls have ended, or have had their time."""
+        return within(self._reactor, STOP_CLEANUP, DeferredList(list(self._cleaning)))
 
     def close(self) -> None:
         if self._workers is not None:
@@ -164,26 +176,56 @@ class Dispatcher:
             self._vacate(job)
             self._returned(job.taken, job.ctx, result)
             self._on_vacancy()
-        elif job.ctx is not None:
-            # Its outcome was decided without it.
+            return
+        # Its outcome was decided without it.
+        if job.ctx is not None:
             await_publishes(job.ctx, lambda failure: None)
+        if job.cleaned is not None:
+            job.cleaned.set(None)
 
     def _time_out(self, job: Job) -> None:
         job.timer = None
-        # The slot's next call must not start before this one has cleaned up.
+        failure = Failure(HandlerTimeout(f"no outcome within {self._timeout:g} s"))
+        # The slot's next call must not start before this one has been told.
         self.next_turn.ensure(0)
         self._vacate(job)
-        self._conclude(job.taken, Failure(HandlerTimeout(f"no outcome within {self._timeout:g} s")))
-        _cancel(job)
+        if self._ordered:
+            self._await_later(job)
+            self._cancel(job, KEY_CLEANUP).addBoth(lambda _: self._confirmed(job, failure, None))
+        else:
+            self._conclude(job.taken, failure)
+            self._cancel(job, KEY_CLEANUP)
         self._on_vacancy()
 
+    def _cancel(self, job: Job, patience: float) -> Deferred[Any]:
+        """Fires once the call has cleaned up and ended, or after ``patience``."""
+        job.cleaned = Latch()
+        cleaning = within(self._reactor, patience, job.cleaned.wait())
+        self._cleaning[cleaning] = None
+        cleaning.addBoth(lambda _: self._cleaning.pop(cleaning))
+        if job.ctx is not None:
+            job.ctx._interrupt()
+        if job.work is not None:
+            job.work.cancel()
+        return cleaning
+
     def _vacate(self, job: Job) -> None:
-        del self.running[job]
-        self._stats.in_flight -= len(job.taken)
+        self._release(self.running, job)
         if job.timer is not None:
             job.timer.cancel()
         if self._stats.durations is not None:
             self._stats.durations.add(self._now() - job.started)
+
+    def _await_later(self, job: Job) -> None:
+        """Keep a job's deliveries in flight, with no slot."""
+        self._confirming[job] = None
+        self._stats.in_flight += len(job.taken)
+        self.bytes += job.size
+
+    def _release(self, jobs: dict[Job, None], job: Job) -> None:
+        del jobs[job]
+        self._stats.in_flight -= len(job.taken)
+        self.bytes -= job.size
 
     def _returned(self, taken: list[Delivery], ctx: Context | None, result: Any) -> None:
         if result is None:
@@ -199,14 +241,12 @@ class Dispatcher:
             return
         # The slot is free meanwhile, so that one confirmation's round trip does not set the pace.
         job = Job(taken, ctx, 0)
-        self._confirming[job] = None
-        self._stats.in_flight += len(taken)
+        self._await_later(job)
         await_publishes(ctx, partial(self._confirmed, job, result))
 
     def _confirmed(self, job: Job, result: Any, failure: Failure | None) -> None:
         if job in self._confirming:
-            del self._confirming[job]
-            self._stats.in_flight -= len(job.taken)
+            self._release(self._confirming, job)
             self._conclude(job.taken, result if isinstance(result, Failure) else failure or result)
             self._on_vacancy()
 
@@ -214,11 +254,4 @@ class Dispatcher:
         if isinstance(result, Failure):
             self._reporter.failed(taken[0], result)
             result = result.value
-        self._line.settle(taken, result)
-
-
-def _cancel(job: Job) -> None:
-    if job.ctx is not None:
-        job.ctx._interrupt()
-    if job.work is not None:
-        job.work.cancel()
+        self._settle(taken, result)

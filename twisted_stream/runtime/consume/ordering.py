@@ -13,48 +13,57 @@ from twisted_stream.errors import DecodeError
 from twisted_stream.interfaces import Delivery
 from twisted_stream.outcome import ACK
 from twisted_stream.plumbing.lanes import Lane, Lanes
-from twisted_stream.runtime.consume.decoding import decode_all
-from twisted_stream.runtime.consume.policy import Result, Results, Step, Undecodable
+from twisted_stream.runtime.consume.decoding import decode_all, forget_payloads
+from twisted_stream.runtime.consume.policy import Result, Results, Step, Unrun
 from twisted_stream.runtime.consume.settlement import Settler
 
 
 class Line:
     """First come, first served, and each delivery is settled by itself."""
 
-    blocked = blocked_bytes = settling = 0
+    blocked = settling = 0
     closing = False
 
-    def __init__(self, settler: Settler) -> None:
+    def __init__(self, settler: Settler, on_rerun: Callable[[Delivery], None]) -> None:
+        self.bytes = 0
+        self.hand_back = settler.hand_back
         self._waiting: deque[Delivery] = deque()
         self._settle = settler.settle
-        self.hand_back = settler.hand_back
+        self._on_rerun = on_rerun
 
     @property
     def runnable(self) -> int:
         return len(self._waiting)
 
-    def add(self, deliveries: Sequence[Delivery], all_decoded: bool) -> None:
+    def add(self, deliveries: Sequence[Delivery], size: int, all_decoded: bool) -> None:
+        self.bytes += size
         if all_decoded:
             self._waiting.extend(deliveries)
             return
         for delivery in deliveries:
-            if type(delivery.payload) is Undecodable:
-                self._settle(delivery, delivery.payload)
+            if type(delivery.payload) is Unrun:
+                self.bytes -= len(delivery.body)
+                self.settle([delivery], delivery.payload)
             else:
                 self._waiting.append(delivery)
 
     def take(self, most: int) -> list[Delivery]:
         waiting = self._waiting
-        if most == 1:
-            return [waiting.popleft()] if waiting else []
-        return [waiting.popleft() for _ in range(min(most, len(waiting)))]
+        if most == 1 and waiting:
+            delivery = waiting.popleft()
+            self.bytes -= len(delivery.body)
+            return [delivery]
+        taken = [waiting.popleft() for _ in range(min(most, len(waiting)))]
+        self.bytes -= size_of(taken)
+        return taken
 
     def take_all(self) -> list[Delivery]:
         return self.take(len(self._waiting))
 
     def forget(self, lost: Sequence[Delivery]) -> list[Delivery]:
         """Remove lost deliveries. Returns others that must be given up with them."""
-        self._waiting.extend([delivery for delivery in self.take_all() if not delivery.lost])
+        kept = [delivery for delivery in self.take_all() if not delivery.lost]
+        self.add(kept, size_of(kept), all_decoded=True)
         return []
 
     def settle(self, taken: list[Delivery], results: Results) -> None:
@@ -62,9 +71,17 @@ class Line:
         if results is ACK:
             for delivery in taken:
                 self._settle(delivery, ACK)
-        else:
-            for delivery, result in _pairs(taken, results):
-                self._settle(delivery, result)
+            return
+        for delivery, result in _pairs(taken, results):
+            self.follow(delivery, self._settle(delivery, result)[1])
+
+    def follow(self, delivery: Delivery, done: Deferred[Step] | None) -> None:
+        """Take a parked delivery in again, if that is how its wait ends."""
+        if done is not None:
+            done.addCallback(lambda step: step is Step.RERUN and self._on_rerun(delivery))
+
+    def leave_out(self, gone: list[Delivery], rest: list[Delivery]) -> None:
+        """Of what was taken together, only the ``rest`` will run."""
 
 
 class KeyedLine:
@@ -77,8 +94,7 @@ class KeyedLine:
         """Whether what has not started goes back to the broker."""
         self.settling = 0
         """Lanes whose deliveries have run, and are being settled one after another."""
-        self.blocked_bytes = 0
-        """Counts the few runnable deliveries too."""
+        self.bytes = 0
         ordered = subscriber.options["ordered"]
         self._key_of = ordered if callable(ordered) else None
         self._batched = subscriber.batched
@@ -96,10 +112,10 @@ class KeyedLine:
         """How many wait for their own key rather than for a slot."""
         return self._lanes.waiting - self.runnable
 
-    def add(self, deliveries: Sequence[Delivery], all_decoded: bool) -> None:
+    def add(self, deliveries: Sequence[Delivery], size: int, all_decoded: bool) -> None:
+        self.bytes += size
         for delivery in deliveries:
             delivery.lane = self._lanes.add(self._key(delivery), delivery)
-            self.blocked_bytes += len(delivery.body)
 
     def take(self, most: int) -> list[Delivery]:
         return self._leaving(self._lanes.take(most, _fits))
@@ -121,6 +137,10 @@ class KeyedLine:
         for lane, ran in groupby(_pairs(taken, results), lambda pair: pair[0].lane):
             Deferred.fromCoroutine(self._settle_in_turn(lane, list(ran)))
 
+    def leave_out(self, gone: list[Delivery], rest: list[Delivery]) -> None:
+        for lane in dict.fromkeys(each.lane for each in gone).keys() - {it.lane for it in rest}:
+            self._unblock(lane)
+
     def hand_back(self, taken: list[Delivery]) -> None:
         """Give up taken deliveries, and all that waits behind them."""
         for lane, deliveries in groupby(taken, attrgetter("lane")):
@@ -135,39 +155,43 @@ class KeyedLine:
             if step is Step.HALT:
                 # The lane stays busy, so that nothing passes the unsettled head.
                 break
-            if step is Step.RERUN:
-                assert done is not None
-                await self._rerun(lane, [each for each, _ in ran[index:]], done)
+            behind = [each for each, _ in ran[index + 1 :]] if done or step is Step.FORGET else []
+            if step is Step.FORGET:
+                self._pass_over(lane, behind)
                 break
-            if step is Step.FORGET or (done is not None and not await done):
-                self._pass_over(lane, [each for each, _ in ran[index + 1 :]], step)
+            if done is not None and step is Step.RERUN:
+                await self._rerun(lane, delivery, behind, done)
+                break
+            if done is not None and await done is Step.FORGET:
+                self._give_up(lane, behind)
                 break
         else:
             self._unblock(lane)
         self.settling -= 1
         self._on_unblocked()
 
-    def _pass_over(self, lane: Lane[Delivery], behind: list[Delivery], step: Step) -> None:
-        if step is Step.FORGET:
-            # What waits in the lane by now came after the loss, and is fresh.
-            self._settler.hand_back(behind)
-            self._unblock(lane)
-        else:
-            self._give_up(lane, behind)
+    def _pass_over(self, lane: Lane[Delivery], behind: list[Delivery]) -> None:
+        """After a loss. What waits in the lane by now came later, and may run."""
+        self._settler.hand_back(behind)
+        self._unblock(lane)
 
     async def _rerun(
-        self, lane: Lane[Delivery], again: list[Delivery], waited: Deferred[bool]
+        self, lane: Lane[Delivery], head: Delivery, behind: list[Delivery], waited: Deferred[Step]
     ) -> None:
-        if any(each.lost for each in again):
-            # A rerun would pass the lost one.
+        if any(each.lost for each in behind):
+            # A rerun would pass the lost one. Giving the wait up hands the head back.
+            head.due = 0
             waited.cancel()
-            self._pass_over(lane, again, Step.FORGET)
+            self._pass_over(lane, behind)
             return
-        # The handler may have changed the payloads that it was given.
-        decode_all([it for it in again if type(it.payload) is not Undecodable], self._decode)
+        again = [head, *behind]
+        forget_payloads(again)
+        decode_all(again, self._decode)
         self._lanes.put_back(lane, again)
-        self.blocked_bytes += sum(len(delivery.body) for delivery in again)
-        await waited
+        self.bytes += size_of(again)
+        if await waited is Step.FORGET and lane.waiting and lane.waiting[0] is head:
+            # The wait was given up, which has handed the head back.
+            self._settler.hand_back(self._leaving(self._lanes.empty([lane]))[1:])
         self._unblock(lane)
 
     def _unblock(self, lane: Lane[Delivery]) -> None:
@@ -182,30 +206,33 @@ class KeyedLine:
         self._settler.hand_back([*taken, *rest])
 
     def _leaving(self, deliveries: list[Delivery]) -> list[Delivery]:
-        for delivery in deliveries:
-            self.blocked_bytes -= len(delivery.body)
+        self.bytes -= size_of(deliveries)
         return deliveries
 
     def _key(self, delivery: Delivery) -> Hashable:
         if self._key_of is None:
             return delivery.key
-        if type(delivery.payload) is not Undecodable:
+        if type(delivery.payload) is not Unrun:
             try:
                 key = self._key_of(delivery.payload)
                 hash(key)
             except Exception as error:
                 frame = extract_tb(error.__traceback__)[-1]
                 what = f"{type(error).__name__} at {frame.filename}:{frame.lineno}"
-                delivery.payload = Undecodable(DecodeError(f"the key function raised {what}"))
+                delivery.payload = Unrun(DecodeError(f"the key function raised {what}"))
             else:
                 return key
         # With no key to go by, it holds nobody up.
         return object()
 
 
+def size_of(deliveries: Iterable[Delivery]) -> int:
+    return sum([len(delivery.body) for delivery in deliveries])
+
+
 def _fits(taken: list[Delivery], delivery: Delivery) -> bool:
-    """An undecodable delivery is taken alone."""
-    return Undecodable not in (type(taken[0].payload), type(delivery.payload))
+    """A delivery that the handler will not get is taken alone."""
+    return Unrun not in (type(taken[0].payload), type(delivery.payload))
 
 
 def _pairs(taken: list[Delivery], results: Results) -> Iterable[tuple[Delivery, Result]]:

@@ -10,6 +10,7 @@ from twisted.python.failure import Failure
 from twisted_stream.interfaces import Delivery
 from twisted_stream.plumbing.logs import FaultLog
 from twisted_stream.plumbing.retrying import Retrier
+from twisted_stream.runtime.consume.policy import Step
 from twisted_stream.runtime.stats import Stats
 
 
@@ -30,29 +31,25 @@ class Parking:
         self._stats = stats
         self._log = log
         self._on_unparked = on_unparked
-        self._parked: dict[Delivery, Deferred[bool]] = {}
+        self._parked: dict[Delivery, Deferred[Step]] = {}
 
     def park(
-        self,
-        delivery: Delivery,
-        work: Coroutine[Any, Any, bool],
-        on_failed: Callable[[Delivery], None] | None = None,
-    ) -> Deferred[bool]:
-        """Fires with the work's result, or with ``False`` if it fails or is given up."""
+        self, delivery: Delivery, work: Coroutine[Any, Any, Step], finish: Callable[[Step], None]
+    ) -> Deferred[Step]:
+        """``finish`` gets the work's result, or ``FORGET`` if it fails or is given up."""
 
-        def failed(failure: Failure) -> bool:
+        def failed(failure: Failure) -> Step:
             if not failure.check(CancelledError):
                 self._log.error("{subscriber}: could not settle a message", failure)
-            if on_failed is not None:
-                on_failed(delivery)
-            return False
+            return Step.FORGET
 
-        def unpark(result: bool) -> bool:
+        def unpark(step: Step) -> Step:
             del self._parked[delivery]
             self._stats.parked -= 1
             self.bytes -= len(delivery.body)
+            finish(step)
             self._on_unparked()
-            return result
+            return step
 
         parked = self._parked[delivery] = Deferred.fromCoroutine(work)
         self._stats.parked += 1

@@ -8,13 +8,15 @@ from typing import Any
 from twisted.internet.defer import CancelledError, Deferred, succeed
 from twisted.python.failure import Failure
 
-from twisted_stream.errors import PublishTimeout, ServiceStopped
+from twisted_stream.errors import PublishTimeout, ServiceStopped, Unavailable
 from twisted_stream.interfaces import Outgoing
 from twisted_stream.plumbing.waiting import Latch, Timer
 from twisted_stream.runtime.destinations import Route
 from twisted_stream.runtime.tasks import await_in_any_task, in_asyncio
 
 DEFAULT_TIMEOUT = 30
+MAX_PENDING = 100_000
+MAX_PENDING_BYTES = 256 * 1024 * 1024
 
 
 class Receipt(Deferred[None]):
@@ -54,6 +56,7 @@ class Confirms:
         self._now = reactor.seconds
         self._pending: dict[Outgoing, Receipt] = {}
         self._in_middleware: dict[Receipt, Sized] = {}
+        self._bytes = 0
         # One timer for all: a delayed call each would cost as much as the publish.
         self._sweeper = Timer(reactor, self._sweep)
         self._next_sweep = math.inf
@@ -65,6 +68,19 @@ class Confirms:
         """How many publishes are unconfirmed."""
         return len(self._pending) + sum(not sent for sent in self._in_middleware.values())
 
+    def check_room(self, route: Route) -> None:
+        """For a user's publish. The kit's own copies are bounded by credit."""
+        if (
+            len(self._pending) >= MAX_PENDING
+            or self._bytes >= MAX_PENDING_BYTES
+            or len(self._in_middleware) >= MAX_PENDING
+        ):
+            self.failed[route.broker] += 1
+            raise Unavailable(
+                f'cannot publish to "{route.address.name}": {MAX_PENDING:,} publishes or '
+                f"{MAX_PENDING_BYTES >> 20} MiB are unconfirmed already; await some first"
+            )
+
     def send(self, route: Route, message: Outgoing, timeout: float = DEFAULT_TIMEOUT) -> Receipt:
         """Fires when the broker has accepted the message. Cancelling gives up waiting."""
         if self._closed:
@@ -72,6 +88,7 @@ class Confirms:
         receipt = self._new_receipt(route, timeout)
         receipt.message = message
         self._pending[message] = receipt
+        self._bytes += len(message.body)
         message.on_finish = self._finished
         if self._open:
             _hand_over(route, message)
@@ -141,6 +158,7 @@ class Confirms:
 
     def _finished(self, message: Outgoing, error: Exception | None) -> None:
         receipt = self._pending.pop(message)
+        self._bytes -= len(message.body)
         receipt.message = None
         if error is None:
             self.confirmed[receipt.route.broker] += 1

@@ -52,6 +52,8 @@ class Publishing:
                 if type(destination) is Route
                 else self.destinations.route(destination, self._home)  # type: ignore[arg-type]
             )
+            if passed is None:
+                self._confirms.check_room(route)
             if self._middleware and passed is None:
                 return self._through_middleware(route, payload, options, default_dedup_id)
             message = Outgoing(*encode(options.get("codec") or self._codec, payload))

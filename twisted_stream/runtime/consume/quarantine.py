@@ -1,0 +1,157 @@
+"""Running alone the messages that keep coming back with no outcome."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Protocol
+
+from twisted.internet.defer import CancelledError, Deferred
+from twisted.internet.task import deferLater
+
+from twisted_stream.errors import Quarantined
+from twisted_stream.interfaces import Delivery
+from twisted_stream.plumbing.waiting import Latch
+from twisted_stream.runtime.consume.policy import Step, Unrun
+from twisted_stream.runtime.consume.settlement import Settler
+from twisted_stream.runtime.consume.suspicion import Finding, Record, examine
+from twisted_stream.runtime.parts import ServiceParts
+
+FLUSH_TIME = 0.05
+"""Seconds for earlier settlements to reach the broker, before a suspect may end the process."""
+
+
+class Ward(Protocol):
+    """The subscription, as its quarantine needs it."""
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether calls may start, and none is running or waiting to."""
+
+    def hold_intake(self, hold: bool) -> Deferred[None]:
+        """Fires once no more can arrive."""
+
+    def enter(self, deliveries: Sequence[Delivery]) -> None:
+        """Send screened deliveries on their way."""
+
+
+class Quarantine:
+    """Screens what is not fresh. A suspect waits here until nothing else is held or running."""
+
+    def __init__(self, parts: ServiceParts, settler: Settler, ward: Ward) -> None:
+        self.isolation: Deferred[None] | None = None
+        """The work of running suspects, while there are any."""
+        self.escapes = 0
+        """Copies that must be confirmed before a handler may start, and maybe crash."""
+        self.on_progress: Callable[[], None] | None = None
+        self._parts = parts
+        self._settler = settler
+        self._ward = ward
+        self._waiting: deque[tuple[Delivery, bool]] = deque()
+        """Each with whether it is a suspect. Others wait only to keep their order."""
+        self._has_lost = self._has_condemned = self._is_closed = False
+
+    def screen(self, arrived: Sequence[Delivery], *, can_copy: bool = True) -> list[Delivery]:
+        """Returns those that may go on at once."""
+        settler, cleared = self._settler, []
+        can_copy = can_copy and settler.can_escape
+        for delivery in arrived:
+            # Without copies, those that shared a culprit's crashes have its count too.
+            may_blame = not self._has_lost and (can_copy or not self._has_condemned)
+            finding, record = examine(
+                settler.policy,
+                delivery,
+                can_copy=can_copy,
+                hands_back=settler.hands_back,
+                may_blame=may_blame,
+            )
+            is_busy = self._waiting or self._parts.isolation_lock.locked
+            if finding is Finding.RUN_ALONE and can_copy and is_busy:
+                # Held here, it would be blamed for the other suspect's crash.
+                self._recopy(delivery, record, 0)
+                self._isolate()
+            elif finding is Finding.RECOPY:
+                self._recopy(delivery, record, record.alone and settler.backoff(record.alone))
+            elif finding is Finding.RUN_ALONE:
+                self._excuse(delivery)
+                self._waiting.append((delivery, True))
+                self._isolate()
+            else:
+                if finding is Finding.CONDEMN:
+                    self._condemn(delivery, record)
+                if self._waiting and settler.policy.ordered:
+                    self._waiting.append((delivery, False))
+                else:
+                    cleared.append(delivery)
+        return cleared
+
+    def note_loss(self) -> None:
+        """Deliveries were lost with the process alive, so their returns are nobody's fault."""
+        self._has_lost = True
+
+    def take_all(self) -> list[Delivery]:
+        waiting, self._waiting = self._waiting, deque()
+        return [delivery for delivery, _ in waiting]
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self.isolation is not None:
+            self.isolation.cancel()
+
+    def _recopy(self, delivery: Delivery, record: Record, delay: float) -> None:
+        def ended(step: Step) -> None:
+            self.escapes -= 1
+            kept = [delivery] if step is Step.RERUN else []
+            self._ward.enter(kept if self._is_closed else self.screen(kept, can_copy=False))
+
+        self.escapes += 1
+        self._settler.escape(delivery, record, delay).addCallback(ended)
+
+    def _condemn(self, delivery: Delivery, record: Record) -> None:
+        self._has_condemned = True
+        delivery.reruns = record.crashes - delivery.returns() - 1
+        text = f"the process died {record.alone} times while this message ran alone"
+        delivery.payload = Unrun(Quarantined(text))
+
+    def _excuse(self, delivery: Delivery) -> None:
+        """Crashes that may have been a neighbour's must not use up its attempts."""
+        policy = self._settler.policy
+        counts_here = policy.ordered or not policy.source.delays
+        if counts_here and policy.max_attempts and delivery.attempt > policy.max_attempts:
+            delivery.reruns = -delivery.returns()
+
+    def _isolate(self) -> None:
+        def ended(_: object) -> None:
+            self.isolation = self.on_progress = None
+            self._ward.hold_intake(False)
+
+        if self.isolation is None:
+            self.isolation = Deferred.fromCoroutine(self._run_suspects())
+            self.isolation.addErrback(lambda failure: failure.trap(CancelledError)).addBoth(ended)
+
+    async def _run_suspects(self) -> None:
+        drained = self._ward.hold_intake(True)
+        async with self._parts.isolation_lock:
+            await drained
+            while self._waiting:
+                await self._quiet()
+                await deferLater(self._parts.reactor, FLUSH_TIME)
+                if self._waiting and self._ward.is_quiet:
+                    self._ward.enter(self._next())
+                    await self._quiet()
+
+    def _next(self) -> list[Delivery]:
+        """One suspect, or all that stand before the next."""
+        delivery, is_suspect = self._waiting.popleft()
+        taken = [delivery]
+        if is_suspect:
+            self._settler.reporter.isolated(delivery)
+        while not is_suspect and self._waiting and not self._waiting[0][1]:
+            taken.append(self._waiting.popleft()[0])
+        return taken
+
+    async def _quiet(self) -> None:
+        while self.escapes or not self._ward.is_quiet:
+            progress: Latch[None] = Latch()
+            self.on_progress = partial(progress.set, None)
+            await progress.wait()
+        self.on_progress = None

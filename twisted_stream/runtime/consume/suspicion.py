@@ -1,0 +1,83 @@
+"""Telling, by what the broker has counted, whether a message kills the process. No I/O."""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+from twisted_stream.headers import CRASHES, read_count
+from twisted_stream.interfaces import Delivery
+from twisted_stream.runtime.consume.policy import COUNTED_DELIVERIES, Policy
+
+SUSPECT_AFTER = 2
+"""Crashes. One is most likely somebody's ``kill -9``."""
+CONDEMNED_AFTER = 2
+"""Crashes while it ran alone."""
+
+
+class Record(NamedTuple):
+    """The crashes that a message has been in, as its copies carry them."""
+
+    crashes: int = 0
+    alone: int = 0
+
+    @classmethod
+    def of(cls, delivery: Delivery) -> "Record":
+        crashes, _, alone = str(delivery.header(CRASHES) or "").partition("/")
+        return cls(read_count(crashes), read_count(alone))
+
+    def __str__(self) -> str:
+        return f"{self.crashes}/{self.alone}"
+
+
+class Finding(Enum):
+    RUN = auto()
+    RUN_ALONE = auto()
+    RECOPY = auto()
+    """Replace it by a copy that carries its record, and starts the broker's count afresh."""
+    CONDEMN = auto()
+
+
+def examine(
+    policy: Policy, delivery: Delivery, *, can_copy: bool, hands_back: bool, may_blame: bool
+) -> tuple[Finding, Record]:
+    """What to do with an arrival, and its record up to now.
+
+    ``hands_back`` says that this process has itself raised the broker's counts by retries.
+    Without ``may_blame``, it knows of another cause for the latest return.
+    """
+    before, new = Record.of(delivery), delivery.crashes()
+    cap = policy.max_attempts or policy.source.redrive_after
+    if before.crashes >= SUSPECT_AFTER:
+        if not new:
+            return Finding.RUN_ALONE, before
+        record = Record(before.crashes + new, before.alone + may_blame)
+        is_spent = cap is not None and delivery.copied_attempts() + record.crashes >= cap
+        if is_spent and record.alone >= CONDEMNED_AFTER:
+            return Finding.CONDEMN, record
+        return Finding.RECOPY if can_copy else Finding.RUN_ALONE, record
+
+    record = Record(before.crashes + new)
+    since = max(SUSPECT_AFTER, _innocent_returns(policy, delivery, hands_back))
+    if record.crashes < since:
+        return Finding.RECOPY if can_copy and delivery.is_worn() else Finding.RUN, record
+    if can_copy:
+        return Finding.RECOPY, record
+    # With no copy to carry a record, each return since it first ran alone is a death.
+    record = Record(record.crashes, int(record.crashes - since))
+    is_spent = cap is not None and delivery.attempt > cap
+    is_guilty = may_blame and is_spent and record.alone >= CONDEMNED_AFTER
+    return Finding.CONDEMN if is_guilty else Finding.RUN_ALONE, record
+
+
+def _innocent_returns(policy: Policy, delivery: Delivery, hands_back: bool) -> float:
+    """The count that plain retries and releases cannot explain."""
+    source, never = policy.source, float("inf")
+    past_cap = policy.max_attempts - delivery.copied_attempts() if policy.max_attempts else never
+    if source.delays:
+        # On its last delivery, since the broker would next move it and its neighbours alike.
+        is_last = source.redrive_after is not None and not hands_back
+        return min(past_cap, (source.redrive_after or 0) - 1 if is_last else never)
+    if policy.ordered or not source.counts_retries:
+        return 0
+    if policy.max_attempts:
+        return min(past_cap, COUNTED_DELIVERIES)
+    return never if hands_back else 0
