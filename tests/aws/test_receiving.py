@@ -93,6 +93,7 @@ class PollingTests(ReceivingTestCase):
         self.mount(0)
         self.account.fail_next("ReceiveMessage", "RequestThrottled", times=3)
         service = self.start()
+        self.advance(0.4)
         self.assertIn("RequestThrottled", service.status().subscribers["work"])
         self.send("jobs", "a")
         self.advance(5)

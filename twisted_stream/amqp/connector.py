@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from twisted.application.internet import ClientService
 from twisted.internet.defer import CancelledError, Deferred
-from twisted.internet.endpoints import HostnameEndpoint, wrapClientTLS
+from twisted.internet.endpoints import wrapClientTLS
 from twisted.internet.error import ConnectingCancelledError
 from twisted.internet.interfaces import IProtocol, IProtocolFactory, IStreamClientEndpoint
 from twisted.internet.protocol import Factory, Protocol, connectionDone
@@ -21,6 +21,7 @@ from twisted_stream.amqp.dialects.generic import Dialect
 from twisted_stream.amqp.probation import Probation
 from twisted_stream.amqp.settings import Security, Server
 from twisted_stream.errors import StreamError, Unavailable
+from twisted_stream.plumbing.hosts import host_endpoint
 from twisted_stream.plumbing.logs import FaultLog
 from twisted_stream.plumbing.retrying import Retrier
 from twisted_stream.plumbing.waiting import Latch, within
@@ -140,7 +141,7 @@ class Connector:
 
     async def _open(self, connection: Connection) -> None:
         server = connection.server
-        endpoint = self._endpoint or HostnameEndpoint(self.reactor, server.host, server.port)
+        endpoint = self._endpoint or host_endpoint(self.reactor, server.host, server.port)
         if server.tls:
             endpoint = wrapClientTLS(self._security.tls_options(server), endpoint)
         await endpoint.connect(_quiet_factory(lambda: connection))

@@ -69,10 +69,14 @@ class SqsBroker(Service):
 
     def bind(self, reactor: Any, random: Random) -> None:
         self.client = AwsClient(self._options, self._endpoint, reactor, random, self.counters)
-        self.retrier = Retrier(reactor, random)
+        self.retrier = Retrier(self.client.clock, random)
         self.directory = Directory(self.client)
         self._log = FaultLog("twisted_stream.aws", reactor)
         self._bound = True
+
+    def startService(self) -> None:
+        super().startService()  # type: ignore[no-untyped-call]
+        self.client.clock.start()
 
     def stopService(self) -> Deferred[None]:
         super().stopService()  # type: ignore[no-untyped-call]
@@ -97,7 +101,7 @@ class SqsBroker(Service):
         if self._stopped:
             return "stopped"
         if self._bound and self.client.routes:
-            return None
+            return self.client.outages.problem()
         return self._problem or "looking for the region and the credentials"
 
     def describe(self) -> dict[str, str]:
@@ -137,8 +141,8 @@ class SqsBroker(Service):
 
         key = (operation, queue_url)
         if key not in self._batchers:
-            reactor, random = self.client.reactor, self.client.random
-            self._batchers[key] = Batcher(reactor, random, operation, resource, call)
+            clock, random = self.client.clock, self.client.random
+            self._batchers[key] = Batcher(clock, random, operation, resource, call)
             if self._stopped:
                 self._batchers[key].close()
         return self._batchers[key]

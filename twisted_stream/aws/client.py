@@ -13,15 +13,18 @@ from twisted_stream.aws import errors, wire
 from twisted_stream.aws.credentials import Keyring
 from twisted_stream.aws.environment import Options, Settings
 from twisted_stream.aws.errors import AwsUnavailable
+from twisted_stream.aws.outages import Outages
 from twisted_stream.aws.signing import Keys, Signer
 from twisted_stream.aws.transport import ResponseReader, Transport
 from twisted_stream.backoff import Backoff
 from twisted_stream.errors import Unavailable
 from twisted_stream.plumbing.retrying import RetryTimer
+from twisted_stream.plumbing.steady import SteadyClock
 
 RETRY = Backoff(0.1, 2, jitter=0.75)
 SKEW_TOLERANCE = 240
 """A signature that is refused with the clocks closer than this is wrong for another reason."""
+_PROBES = {"sns": "ListTopics", "sts": "GetCallerIdentity"}
 
 
 class AwsClient:
@@ -41,6 +44,9 @@ class AwsClient:
         counters: Counter[tuple[str, str]],
     ) -> None:
         self.reactor = reactor
+        self.clock = SteadyClock(reactor)
+        """For every duration. Only a signature needs the time of day."""
+        self.outages = Outages(self.clock, self._probe)
         self.random = random
         self.counters = counters
         self.keyring = Keyring(options, reactor, random)
@@ -118,9 +124,19 @@ class AwsClient:
         """Fail every call, and fire once every socket is closed."""
         self._closed = True
         self.keyring.close()
+        self.outages.close()
+        self.clock.stop()
         for call in list(self.calls):
             call.stop()
         return succeed(None) if self._transport is None else self._transport.close()
+
+    def _probe(self, service: str) -> None:
+        """Any answer will do, a denial too, so this needs no permission."""
+        if service == "sqs":
+            call = self.sqs("ListQueues", {"MaxResults": 1}, resource="SQS", attempts=1)
+        else:
+            call = self.sns(_PROBES[service], {}, resource=service, attempts=1, service=service)
+        call.addErrback(lambda _: None)
 
     def _start(
         self, call: "_Call", service: str, headers: wire.RequestHeaders, body: bytes
@@ -167,7 +183,7 @@ class _Call:
 
     def attempt(self) -> None:
         client = self._client
-        self._deadline = client.reactor.callLater(self._timeout, self._time_out)
+        self._deadline = client.clock.callLater(self._timeout, self._time_out)
         if client.routes:
             self._send()
         else:
@@ -206,6 +222,9 @@ class _Call:
 
     def _answered(self, response: Any, body: bytearray) -> None:
         self._reader = None
+        outages = self._client.outages
+        if outages.failures and response.code < 500:
+            outages.answered(self.request[0])
         if response.code != 200:
             self._rejected(response, bytes(body))
             return
@@ -239,7 +258,10 @@ class _Call:
             self._unavailable(code, detail)  # The provider will have new ones in time.
         else:
             status = response.code
-            self._fail(errors.classify(self._operation, self._resource, code, detail, status))
+            error = errors.classify(self._operation, self._resource, code, detail, status)
+            if status >= 500:
+                self._client.outages.failed(self.request[0], error)
+            self._fail(error)
 
     def _correct_clock(self, response: Any) -> bool:
         date = parsedate_tz(response.headers.getRawHeaders("date", [""])[0])
@@ -261,11 +283,14 @@ class _Call:
         self._unavailable("Timeout", f"no {awaited} in {self._timeout:g} s")
 
     def _unavailable(self, code: str, detail: str) -> None:
-        self._fail(AwsUnavailable(self._operation, self._resource, code, detail))
+        error = AwsUnavailable(self._operation, self._resource, code, detail)
+        if self._client.routes:
+            self._client.outages.failed(self.request[0], error)
+        self._fail(error)
 
     def _fail(self, error: Exception) -> None:
         client = self._client
-        retry = self._retry or RetryTimer(client.reactor, client.random, self.attempt, RETRY)
+        retry = self._retry or RetryTimer(client.clock, client.random, self.attempt, RETRY)
         if isinstance(error, Unavailable) and retry.failures + 1 < self._attempts:
             self._end_attempt()
             self._retry = retry

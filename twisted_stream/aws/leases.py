@@ -60,6 +60,8 @@ class Leases:
         self._receives: dict[ReceivedTogether, None] = {}
         self._unticked: dict[ReceivedTogether, None] = {}
         self._first_ticks = Timer(self._reactor, self._start_due_renewals)
+        self._lost: list[SqsDelivery] = []
+        self._loss_report = Timer(reactor, self._report_losses)
         self._to_release: list[SqsDelivery] | None = None
         self._closed = False
         self._singly_until = -math.inf
@@ -131,6 +133,7 @@ class Leases:
         """Let every unsettled lease run out, and wait for SQS to confirm the settlements."""
         self.hold_releases(False)
         self._closed = True
+        self._loss_report.cancel()
         self._end_all(settling=False)
         confirmed = self._all_confirmed = Latch()
         if not self.unconfirmed:
@@ -269,7 +272,14 @@ class Leases:
             message_id=printable(delivery.id),
             why=why,
         )
-        self._recipient.lose([delivery])
+        # After a freeze all are lost in one turn, and each report looks at all that are held.
+        self._lost.append(delivery)
+        self._loss_report.ensure(0)
+
+    def _report_losses(self) -> None:
+        lost, self._lost = self._lost, []
+        if unsettled := [each for each in lost if not each.settling]:
+            self._recipient.lose(unsettled)
 
 
 def _set_pace(renewal: LoopingCall | None, interval: float) -> None:

@@ -38,10 +38,10 @@ class AwsSender:
         self._client = client
         self._directory = directory
         self._retrier = retrier
-        self._log = FaultLog("twisted_stream.aws", client.reactor, destination=destination.name)
+        self._log = FaultLog("twisted_stream.aws", client.clock, destination=destination.name)
         self._operation = "PublishBatch" if destination.is_topic else "SendMessageBatch"
         self._batcher = Batcher(
-            client.reactor,
+            client.clock,
             client.random,
             self._operation,
             destination.name,

@@ -15,8 +15,9 @@ from twisted_stream.aws.delivery import ReceiveResponse, decode_received
 from twisted_stream.aws.directory import Directory
 from twisted_stream.aws.leases import MAX_UNCONFIRMED, QUICK, Leases
 from twisted_stream.aws.limits import DEFAULT_VISIBILITY, MAX_RECEIVE_MESSAGES
+from twisted_stream.aws.outages import FAILURES
 from twisted_stream.aws.provisioning import Provisioner
-from twisted_stream.errors import AccessDenied, BrokerError, NotFound
+from twisted_stream.errors import AccessDenied, BrokerError, NotFound, Refused, Unavailable
 from twisted_stream.interfaces import Capabilities, IRecipient, ISubscription
 from twisted_stream.plumbing.logs import FaultLog
 from twisted_stream.plumbing.retrying import Retrier, RetryTimer
@@ -25,6 +26,9 @@ from twisted_stream.plumbing.waiting import Latch, Timer
 MAX_POLLS = 100
 POLL_GRACE = 10
 SHORT_POLL_PAUSE = 1
+STOP_MARGIN = 0.5
+TRIAL_WAIT = 1
+"""After a failure: on an idle queue, a whole long poll would pass before it was known to work."""
 
 
 def messages_to_ask(room: int, idle: bool, asked: int) -> int:
@@ -54,9 +58,10 @@ class SqsSubscription:
         self._retrier = retrier
         self._batcher = batcher
         self._queue = queue
+        self._wait = 0
         self._recipient = recipient
         self._log = FaultLog(
-            "twisted_stream.aws", client.reactor, subscriber=recipient.name, source=queue.name
+            "twisted_stream.aws", client.clock, subscriber=recipient.name, source=queue.name
         )
         self._leases: Leases | None = None
         self._opening: Deferred[Capabilities] | None = None
@@ -67,8 +72,8 @@ class SqsSubscription:
         self._taking = False
         self._closed = False
         self._drained: Latch[None] = Latch()
-        self._next_poll = RetryTimer(client.reactor, client.random, self.refill)
-        self._flush = Timer(client.reactor, self._flush_if_idle)
+        self._next_poll = RetryTimer(client.clock, client.random, self.refill)
+        self._flush = Timer(client.clock, self._flush_if_idle)
         self._unanswered: list[tuple[str, int]] = []
 
     def open(self) -> Deferred[Capabilities]:
@@ -76,6 +81,8 @@ class SqsSubscription:
         return self._opening
 
     def resume(self) -> None:
+        # A stop waits for the open polls, so each has to end within it.
+        self._wait = int(max(0, min(self._queue.wait, self._recipient.stop_timeout - STOP_MARGIN)))
         self._taking = True
         self.refill()
 
@@ -103,9 +110,7 @@ class SqsSubscription:
         # An abandoned poll can still take messages, and hide them for a whole lease.
         if not self._polls:
             return succeed(None)
-        self._log.info(
-            "{subscriber}: waiting up to {wait} s for its open polls", wait=self._queue.wait
-        )
+        self._log.info("{subscriber}: waiting up to {wait} s for its open polls", wait=self._wait)
         self._drained = Latch()
         return self._drained.wait()
 
@@ -145,13 +150,12 @@ class SqsSubscription:
         visibility = int(queue.visibility or own_visibility or DEFAULT_VISIBILITY)
         self._request = {
             "QueueUrl": url,
-            "WaitTimeSeconds": queue.wait,
             "VisibilityTimeout": visibility,
             "MessageSystemAttributeNames": ["All"],
             "MessageAttributeNames": ["All"],
         }
         self._leases = Leases(
-            self._client.reactor,
+            self._client.clock,
             self._client.counters,
             self._batcher("DeleteMessageBatch", url, queue.name),
             self._batcher("ChangeMessageVisibilityBatch", url, queue.name),
@@ -176,11 +180,12 @@ class SqsSubscription:
         """How many messages to take beyond what the slots can start."""
         if self._queue.prefetch is not None:
             return self._queue.prefetch
-        since: float = self._client.reactor.seconds() - leases.quick_at
+        since: float = self._client.clock.seconds() - leases.quick_at
         return MAX_RECEIVE_MESSAGES if since < QUICK else 0
 
     def _poll(self, count: int) -> None:
-        request = {**self._request}
+        wait = min(self._wait, TRIAL_WAIT) if self._next_poll.failures else self._wait
+        request = {**self._request, "WaitTimeSeconds": wait}
         attempt = None
         if self._queue.fifo:
             # Repeating a lost call's id gets its messages back, and so unlocks their groups.
@@ -193,7 +198,7 @@ class SqsSubscription:
             request,
             resource=self._queue.name,
             decode=decode_received,
-            timeout=self._queue.wait + POLL_GRACE,
+            timeout=wait + POLL_GRACE,
             attempts=1,
         )
         self._polls[poll] = None
@@ -213,7 +218,9 @@ class SqsSubscription:
         if self._closed:
             pass
         elif isinstance(result, Failure):
-            self._unanswered += [attempt] if attempt else []
+            # SQS refuses an id once any of its messages has been deleted or changed.
+            if attempt and not result.check(Refused):
+                self._unanswered.append(attempt)
             self._poll_failed(result)
         else:
             self._received(result)
@@ -234,7 +241,7 @@ class SqsSubscription:
         entries = received.Messages
         if not entries:
             self._allowed_polls = 1
-            if self._taking and not self._queue.wait:
+            if self._taking and not self._wait:
                 self._next_poll.ensure(SHORT_POLL_PAUSE)
             self.refill()
             return
@@ -251,6 +258,8 @@ class SqsSubscription:
         if self._taking:
             self._next_poll.failed()
         self._note_failure(failure.value)
+        if failure.check(Unavailable) and self._next_poll.failures < FAILURES:
+            self._problem = None
 
     def _note_failure(self, error: BaseException | None) -> None:
         self._problem = f"polls are failing: {error}"

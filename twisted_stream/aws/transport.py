@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 from weakref import WeakSet
 
 from twisted.internet.defer import Deferred, DeferredList, succeed
-from twisted.internet.endpoints import HostnameEndpoint, wrapClientTLS
+from twisted.internet.endpoints import wrapClientTLS
 from twisted.internet.interfaces import IProtocol, IProtocolFactory, IStreamClientEndpoint
 from twisted.internet.protocol import Protocol, connectionDone
 from twisted.internet.ssl import optionsForClientTLS
@@ -17,7 +17,7 @@ from twisted.web.http import PotentialDataLoss
 from twisted.web.http_headers import Headers
 from zope.interface import implementer
 
-from twisted_stream.plumbing.hosts import check_host
+from twisted_stream.plumbing.hosts import check_host, host_endpoint
 from twisted_stream.plumbing.tls import read_trust_root
 
 MAX_IDLE_CONNECTIONS = 1024
@@ -129,7 +129,7 @@ class Transport:
             if secure or via is None:
                 check_host(host, "endpoint_url, AWS_ENDPOINT_URL or the AWS profile")
             port = parts.port or (443 if secure else 80)
-            endpoint = via or HostnameEndpoint(reactor, host, port)
+            endpoint = via or host_endpoint(reactor, host, port)
             if secure:
                 trust = read_trust_root(ca_file, "ca_file or AWS_CA_BUNDLE") if ca_file else None
                 endpoint = wrapClientTLS(optionsForClientTLS(host, trust), endpoint)

@@ -61,6 +61,7 @@ class IRecipient(Interface):
     wants_dead_letter_queue: bool = Attribute(
         "Whether the user left it open where dead letters go, so that ``open`` may make a queue."
     )
+    stop_timeout: float = Attribute("How long a stop will wait for ``drain``.")
 
     def demand() -> tuple[int, int, int] | None:
         """Return (held, vacancies, window), or ``None`` if it can take no more.

@@ -32,6 +32,7 @@ class ServiceParts:
     fail: Callable[[Exception], None]
     """Stops the service for good."""
     state: Any
+    stop_timeout: float
     isolation_lock: DeferredLock = field(default_factory=DeferredLock)
     """Held by the subscription that runs a suspect."""
     gates: dict[object, Any] = field(default_factory=dict)

@@ -107,6 +107,7 @@ class StreamService(MultiService):
             Executors(reactor),
             self._fatal,
             state,
+            self._shutdown_timeout,
         )
         self._hooks = HookRunner(parts, self)
         self._requests = Requests(reactor, random, destinations)

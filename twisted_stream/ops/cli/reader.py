@@ -32,6 +32,7 @@ class Abstainer:
 
     name = "twisted-stream"
     capacity = 1
+    stop_timeout = 25.0
     max_attempts: int | None = None
     dead_letter: Address | None = None
     wants_dead_letter_queue = False

@@ -62,6 +62,7 @@ class Consumer(Service):
         self.dead_letter = binding.dead_letter.address if binding.dead_letter else None
         self.wants_dead_letter_queue = binding.subscriber.options["dead_letter"] is None
         self.stats = Stats()
+        self.stop_timeout = parts.stop_timeout
         self.state = State.NEW
         self.paused = False
         """What the user has asked for, which the state follows as soon as it can."""
