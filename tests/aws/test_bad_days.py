@@ -12,7 +12,7 @@ from tests.aws.receiving import HOUR, ReceivingTestCase
 from tests.aws.scripted import KEYS, ScriptedCase, hang_up, refuse, say_nothing
 from tests.aws.test_contract import ContractCase
 from tests.support.waiting import eventually, sleep
-from twisted_stream import App, Context, StreamService
+from twisted_stream import App, Context, Outcome, StreamService
 from twisted_stream.aws import SnsTopic, SqsBroker, SqsQueue
 from twisted_stream.embedded.aws import Account
 from twisted_stream.plumbing.steady import SteadyClock
@@ -38,6 +38,27 @@ class StopTests(ReceivingTestCase):
         self.advance(4.5)
         self.successResultOf(stopped)
         self.assertEqual(self.open_polls(), 0)
+
+
+class DeniedRedriveTests(ReceivingTestCase):
+    def test_followers_wait_behind_a_fifo_head_that_cannot_be_dead_lettered(self):
+        self.with_redrive("jobs.fifo", "dead.fifo", 3)
+        self.account.deny("dead.fifo", "SendMessage")
+        self.send("jobs.fifo", "a1", "a2", "a3")
+
+        @self.app.subscriber("jobs.fifo", concurrency=4)
+        def work(body: str, ctx: Context):
+            self.note(body, ctx)
+            return Outcome.drop() if body == "a1" else None
+
+        replicas = [self.start() for _ in range(3)]
+        self.advance(600)
+        self.assertEqual((self.bodies_run(), self.queued("dead.fifo")), (["a1"], []))
+        self.assertEqual([each.status().ready for each in replicas].count(False), 1)
+        self.account.allow("dead.fifo", "SendMessage")
+        self.advance(20)
+        self.assertEqual(self.bodies_run(), ["a1", "a2", "a3"])
+        self.assertEqual(self.queued("dead.fifo"), ["a1"])
 
 
 class ReadinessTests(ScriptedCase):

@@ -204,6 +204,7 @@ class DirectoryTests(ClientCase):
         for name in (
             "arn:aws:sqs:eu-west-1:111122223333:orders",
             "https://sqs.eu-west-1.amazonaws.com/111122223333/orders",
+            "https://eu-west-1.queue.amazonaws.com/111122223333/orders",
         ):
             error = self.failure(directory.queue_url(SqsQueue(name)), ConfigError)
             self.assertIn("add a broker for eu-west-1", str(error))

@@ -94,7 +94,7 @@ class ProvisioningTests(ScriptedCase):
         kept, grant = policy["Statement"]
         self.assertEqual((policy["Id"], kept), ("p", theirs))
         source = self.account.declare_topic("news")
-        self.assertEqual(grant["Condition"], {"ArnEquals": {"aws:SourceArn": source}})
+        self.assertEqual(grant["Condition"], {"ArnEquals": {"aws:SourceArn": [source]}})
 
     def test_delivery_is_raw_and_follows_the_latest_filter(self):
         for kind in "ab":

@@ -192,11 +192,12 @@ class FifoTests(AccountTestCase):
         self.clock.advance(20)
         self.assertEqual(self.receive(Q), [])
 
-    def test_attempt_id_does_not_replay_what_was_changed(self):
+    def test_attempt_id_is_refused_once_a_message_has_changed(self):
         self.send(Q, "a1")
         [message] = self.receive(Q, ReceiveRequestAttemptId="x")
         self.change(Q, message, 60)
-        self.assertEqual(self.receive(Q, ReceiveRequestAttemptId="x"), [])
+        with self.assertRaisesRegex(Exception, "InvalidParameterValue"):
+            self.receive(Q, ReceiveRequestAttemptId="x")
 
     def test_group_on_a_standard_queue_does_not_lock(self):
         self.send("q", "a", "b", MessageGroupId="g")

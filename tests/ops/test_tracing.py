@@ -259,6 +259,26 @@ class SqsTests(OnEitherBroker, SynchronousTestCase):
         run.advance(1)
         self.assert_chain("send news", "process a")
 
+    def test_a_queue_by_url_goes_by_its_name(self):
+        url = "http://embedded/000000000000/a"
+        self.app.include(lambda order: None, url)
+        self.start().publish(url, 1)
+        self.assert_chain("send a", "process a")
+        self.assertEqual(self.span("process a").attributes["messaging.destination.name"], "a")
+
+    def test_a_sampled_x_ray_header_is_the_parent(self):
+        self.app.include(lambda order: None, "a")
+        run = self.start()
+        for sampled in "10":
+            text = f"Root=1-{TRACE_ID[:8]}-{TRACE_ID[8:]};Parent={SPAN_ID};Sampled={sampled}"
+            system = {"AWSTraceHeader": {"DataType": "String", "StringValue": text}}
+            request = {"QueueUrl": "/a", "MessageBody": "1", "MessageSystemAttributes": system}
+            run.service.brokers["main"].client.sqs("SendMessage", request, resource="a")
+            run.advance(1)
+        joined, apart = (span.parent for span in self.spans("process a"))
+        self.assertEqual((joined.trace_id, joined.span_id), (int(TRACE_ID, 16), int(SPAN_ID, 16)))
+        self.assertIsNone(apart)
+
     def test_trace_context_yields_to_ten_headers(self):
         seen, headers = [], {f"h{number}": "x" for number in range(10)}
         self.app.include(lambda order, ctx: seen.append(ctx.message.headers), "a")

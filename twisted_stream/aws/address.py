@@ -13,8 +13,11 @@ from twisted_stream.interfaces import Address, TraceNames
 from twisted_stream.plumbing.values import Duration, count, seconds
 
 _ARN = re.compile(r"arn:[\w-]+:(?P<service>sqs|sns):(?P<region>[\w-]+):(?P<account>\w+):([^:]+)")
-_URL = re.compile(r"https?://[^/@\s]+(?:/[^/\s]+)*/([^/\s]+)")
-_REGION_IN_URL = re.compile(r"[/.]sqs(?:-fips)?\.([\w-]+)\.(?:vpce\.)?(?:amazonaws\.|api\.aws)")
+_URL = re.compile(r"https?://[^/@\s]+(?:/[^/\s]+)*/([^/\s]+)/?")
+_REGION_IN_URL = re.compile(
+    r"[/.]sqs(?:-fips)?\.([\w-]+)\.(?:vpce\.)?(?:amazonaws\.|api\.aws)"
+    r"|//(?:([\w-]+)\.)?queue\.amazonaws\."  # the old form, which leaves us-east-1 out
+)
 
 
 class Location(NamedTuple):
@@ -31,7 +34,7 @@ def locate(name: str, service: str) -> Location:
         return Location("arn", arn[4], arn["region"], arn["account"])
     if service == "sqs" and (url := _URL.fullmatch(name)):
         region = _REGION_IN_URL.search(name)
-        return Location("url", url[1], region[1] if region else None)
+        return Location("url", url[1], (region[1] or region[2] or "us-east-1") if region else None)
     return Location("name", name)
 
 
@@ -44,7 +47,7 @@ class AwsAddress(Address):
 
     @cached_property
     def fifo(self) -> bool:
-        return self.name.endswith(".fifo")
+        return self.short_name.endswith(".fifo")
 
     @property
     def location(self) -> Location:

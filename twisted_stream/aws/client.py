@@ -10,14 +10,16 @@ from twisted.internet.defer import Deferred, succeed
 from twisted.internet.interfaces import IDelayedCall, IStreamClientEndpoint
 
 from twisted_stream.aws import errors, wire
+from twisted_stream.aws.address import locate
 from twisted_stream.aws.credentials import Keyring
 from twisted_stream.aws.environment import Options, Settings
 from twisted_stream.aws.errors import AwsUnavailable
+from twisted_stream.aws.limits import MAX_LAG
 from twisted_stream.aws.outages import Outages
 from twisted_stream.aws.signing import Keys, Signer
 from twisted_stream.aws.transport import ResponseReader, Transport
 from twisted_stream.backoff import Backoff
-from twisted_stream.errors import Unavailable
+from twisted_stream.errors import NotFound, Unavailable
 from twisted_stream.plumbing.retrying import RetryTimer
 from twisted_stream.plumbing.steady import SteadyClock
 
@@ -53,6 +55,9 @@ class AwsClient:
         self.skew = 0.0
         self.calls: dict[_Call, None] = {}
         self.routes: dict[str, tuple[Transport, bytes, Signer]] = {}
+        self.is_secure = False
+        """Whether SQS is reached over TLS, which leaves nothing for its MD5s to catch."""
+        self._expected: dict[str, float] = {}
         self._via = via
         self._transport: Transport | None = None
         self._closed = False
@@ -86,6 +91,16 @@ class AwsClient:
         body = wire.write_form(service, operation, request)
         return self._start(call, service, wire.FORM_HEADERS, body)
 
+    def expect(self, queue_name: str) -> None:
+        """This queue has just been made, so for a while "no such queue" only means "not yet"."""
+        now = self.clock.seconds()
+        self._expected = {name: until for name, until in self._expected.items() if now < until}
+        self._expected[queue_name] = now + MAX_LAG
+
+    def is_expected(self, queue: str) -> bool:
+        until = self._expected.get(locate(queue, "sqs").short_name)
+        return until is not None and self.clock.seconds() < until
+
     def settings(self) -> Deferred[Settings]:
         """Fires once calls can be made, or fails with the reason why they cannot."""
 
@@ -115,6 +130,7 @@ class AwsClient:
             except Exception as error:
                 # Raised, it would be lost in the keyring's callback, and the start would hang.
                 return error
+            self.is_secure = urls["sqs"].startswith("https")
             for service, url in urls.items():
                 signer = Signer(service, settings.region, url)
                 self.routes[service] = (self._transport, url.encode(), signer)
@@ -233,6 +249,8 @@ class _Call:
         except Exception as error:
             self._unavailable("MalformedResponse", f"{type(error).__name__}: {error}")
             return
+        if type(value) is dict and value.get("Failed"):
+            value["RequestId"] = wire.read_request_id(response)
         # Handlers run from here, and their memory should reuse this rather than add to it.
         body.clear()
         assert self._deadline is not None
@@ -257,10 +275,17 @@ class _Call:
         ):
             self._unavailable(code, detail)  # The provider will have new ones in time.
         else:
-            status = response.code
-            error = errors.classify(self._operation, self._resource, code, detail, status)
+            status, service = response.code, self.request[0]
+            call = (self._operation, self._resource, code, detail)
+            error = errors.classify(*call, status, wire.read_request_id(response))
             if status >= 500:
-                self._client.outages.failed(self.request[0], error)
+                self._client.outages.failed(service, error)
+            elif (
+                service == "sqs"
+                and isinstance(error, NotFound)
+                and self._client.is_expected(self._resource)
+            ):
+                error = AwsUnavailable(*call, error.request_id)
             self._fail(error)
 
     def _correct_clock(self, response: Any) -> bool:

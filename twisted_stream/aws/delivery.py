@@ -1,15 +1,23 @@
 """A message that a receive has returned."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, Protocol
 
 import msgspec
 from twisted.internet.task import LoopingCall
 
-from twisted_stream.aws.encoding import read_entry, read_headers
+from twisted_stream.aws.encoding import describe_notice, read_entry, read_headers, read_wrapping
+from twisted_stream.aws.wire import md5_of
+from twisted_stream.errors import DecodeError
 from twisted_stream.headers import KIT_PREFIX, MESSAGE_ID, PARTITION_KEY
 from twisted_stream.interfaces import Delivery
 from twisted_stream.message import Headers
+
+_X_RAY = re.compile(
+    r"(?=.*\bRoot=1-([0-9a-f]{8})-([0-9a-f]{24}))(?=.*\bParent=([0-9a-f]{16}))(?=.*\bSampled=1)"
+)
+"""Only if sampled: AWS passes unsampled ones on by default, and they would silence our spans."""
 
 
 class ReceivedEntry(msgspec.Struct, gc=False):
@@ -18,6 +26,7 @@ class ReceivedEntry(msgspec.Struct, gc=False):
     MessageId: str
     ReceiptHandle: str
     Body: str
+    MD5OfBody: str = ""
     Attributes: dict[str, str] = {}
     MessageAttributes: dict[str, Any] | None = None
 
@@ -27,6 +36,14 @@ class ReceiveResponse(msgspec.Struct):
 
 
 decode_received = msgspec.json.Decoder(ReceiveResponse).decode
+
+
+def decode_checked(body: bytes) -> ReceiveResponse:
+    response = decode_received(body)
+    for entry in response.Messages or ():
+        if entry.MD5OfBody and entry.MD5OfBody != md5_of(entry.Body):
+            raise ValueError(f"message {entry.MessageId} does not have the MD5 that SQS gave")
+    return response
 
 
 class ReceivedTogether:
@@ -45,7 +62,7 @@ class Settler(Protocol):
     fifo: bool
 
     def delete(self, delivery: "SqsDelivery") -> None: ...
-    def retry(self, delivery: "SqsDelivery", delay: float) -> None: ...
+    def hand_back(self, delivery: "SqsDelivery", delay: float) -> None: ...
     def release(self, delivery: "SqsDelivery") -> None: ...
 
 
@@ -66,6 +83,8 @@ class SqsDelivery(Delivery):
         self.stable_id = entry.MessageId
         self._system = entry.Attributes
         self.body, self.attributes = read_entry(entry.Body, entry.MessageAttributes)
+        if not self.attributes and (notice := describe_notice(self.body)):
+            self.payload = DecodeError(notice)
         entry.Body = ""  # so that a large body is not held twice
 
     @property
@@ -84,7 +103,14 @@ class SqsDelivery(Delivery):
 
     @property
     def metadata(self) -> Mapping[str, Any]:
-        return {"MessageId": self.stable_id, **self._system}
+        return {"MessageId": self.stable_id, **self._system, **read_wrapping(self.attributes)}
+
+    def header(self, name: str) -> Any:
+        value = super().header(name)
+        if value is None and name == "traceparent":
+            ids = _X_RAY.match(self._system.get("AWSTraceHeader", ""))
+            return ids and f"00-{ids[1]}{ids[2]}-{ids[3]}-01"
+        return value
 
     def returns(self) -> int:
         return int(self._system.get("ApproximateReceiveCount", 1)) - 1
@@ -93,7 +119,7 @@ class SqsDelivery(Delivery):
         self._leases.delete(self)
 
     def retry(self, delay: float) -> None:
-        self._leases.retry(self, delay)
+        self._leases.hand_back(self, delay)
 
     def reject(self) -> None:
         self._leases.delete(self)

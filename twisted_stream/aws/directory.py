@@ -10,6 +10,7 @@ from twisted.python.failure import Failure
 from twisted_stream.aws.address import AwsAddress, SnsTopic, SqsQueue
 from twisted_stream.aws.client import AwsClient
 from twisted_stream.aws.errors import AwsAccessDenied, AwsNotFound
+from twisted_stream.aws.limits import MAX_LAG
 from twisted_stream.errors import ConfigError, NotFound, Refused
 from twisted_stream.plumbing.waiting import Latch
 
@@ -25,6 +26,7 @@ class Directory:
         self._client = client
         self._known: OrderedDict[_Key, str] = OrderedDict()
         self._lookups: dict[_Key, Latch[str]] = {}
+        self._written: dict[tuple[str, str], tuple[str, float]] = {}
 
     def queue_url(self, queue: SqsQueue) -> Deferred[str]:
         return self._find(queue, lambda: self._look_up_queue(queue))
@@ -34,11 +36,18 @@ class Directory:
         return self._find(topic, lambda: self._look_up_topic(topic))
 
     def queue_attributes(self, queue: SqsQueue) -> Deferred[dict[str, str]]:
-        """The queue's attributes as they are now."""
+        """The queue's attributes as they are now, with what has been written but may not show."""
+
+        def complete(response: dict[str, Any], url: str) -> dict[str, Any]:
+            now = self._client.clock.seconds()
+            self._written = {key: it for key, it in self._written.items() if now < it[1]}
+            ours = {name: it[0] for (where, name), it in self._written.items() if where == url}
+            return {"Attributes": (response.get("Attributes") or {}) | ours}
 
         def ask(url: str) -> Deferred[Any]:
             request = {"QueueUrl": url, "AttributeNames": ["All"]}
-            return self._client.sqs("GetQueueAttributes", request, resource=queue.name)
+            read = self._client.sqs("GetQueueAttributes", request, resource=queue.name)
+            return read.addCallback(complete, url)
 
         return self._attributes(queue, self.queue_url(queue).addCallback(ask))
 
@@ -47,6 +56,10 @@ class Directory:
             return self._client.sns("GetTopicAttributes", {"TopicArn": arn}, resource=topic.name)
 
         return self._attributes(topic, self.topic_arn(topic).addCallback(ask))
+
+    def believe(self, queue_url: str, name: str, value: str) -> None:
+        """An attribute has just been set."""
+        self._written[queue_url, name] = (value, self._client.clock.seconds() + MAX_LAG)
 
     def remember(self, address: AwsAddress, found: str) -> None:
         self._known[address.service, address.name] = found
@@ -90,7 +103,7 @@ class Directory:
         await self._check(queue)
         location = queue.location
         if location.form == "url":
-            return queue.name
+            return queue.name.rstrip("/")
         request = {"QueueName": location.short_name}
         if location.account:
             request["QueueOwnerAWSAccountId"] = location.account

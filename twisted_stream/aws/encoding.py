@@ -14,6 +14,8 @@ Attributes = dict[str, dict[str, str]]
 
 ENCODING = "ruststream-payload-encoding"
 BASE64 = "base64"
+ENVELOPE = "ruststream-sns-envelope"
+"""A copy is sent unwrapped, so this attribute keeps, as JSON, what its envelope said."""
 _SIGN = '"TopicArn"'
 _REACH = 4096
 _EMPTY = "="
@@ -34,7 +36,24 @@ class _Envelope(msgspec.Struct):
     Message: str
     Timestamp: str
     UnsubscribeURL: str
+    Subject: str | None = None
     MessageAttributes: dict[str, _EnvelopeAttribute] = {}
+
+
+class _Notice(msgspec.Struct):
+    """What SNS sends of its own accord, when a subscription begins or ends."""
+
+    Type: Literal["SubscriptionConfirmation", "UnsubscribeConfirmation"]
+    TopicArn: Annotated[str, msgspec.Meta(pattern=r"^arn:[\w-]+:sns:")]
+    SubscribeURL: str
+
+
+class Wrapping(msgspec.Struct, omit_defaults=True):
+    """What an envelope says of its message."""
+
+    TopicArn: str
+    SnsMessageId: str
+    Subject: str | None = None
 
 
 _read_envelope = msgspec.json.Decoder(_Envelope).decode
@@ -84,12 +103,33 @@ def _unwrap(body: str) -> tuple[str, Attributes | None]:
         }
         for name, attribute in envelope.MessageAttributes.items()
     }
-    return envelope.Message, attributes or None
+    wrapping = Wrapping(envelope.TopicArn, envelope.MessageId, envelope.Subject)
+    text = msgspec.json.encode(wrapping).decode()
+    return envelope.Message, attributes | {ENVELOPE: {"DataType": "String", "StringValue": text}}
+
+
+def read_wrapping(attributes: Attributes | None) -> dict[str, str]:
+    try:
+        text = (attributes or {})[ENVELOPE]["StringValue"]
+        return dict(msgspec.to_builtins(msgspec.json.decode(text, type=Wrapping)))
+    except (KeyError, msgspec.DecodeError, RecursionError):
+        return {}
+
+
+def describe_notice(body: bytes) -> str | None:
+    """Why this is no payload, if it is SNS's own. The token in it is a secret."""
+    if len(body) > _REACH or b'"SubscribeURL"' not in body:
+        return None
+    try:
+        notice = msgspec.json.decode(body, type=_Notice)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    return f"it is SNS's {notice.Type} for {notice.TopicArn[:300]}, not a published message"
 
 
 def read_headers(attributes: Attributes | None) -> dict[str, Any]:
     """Attributes, as ``read_entry`` returns them, as ``str``, ``bytes`` and numbers."""
-    return {name: read_value(attribute) for name, attribute in (attributes or {}).items()}
+    return {name: read_value(it) for name, it in (attributes or {}).items() if name != ENVELOPE}
 
 
 def read_value(attribute: Mapping[str, str]) -> Any:

@@ -15,6 +15,7 @@ SERVICES = ("sqs", "sns", "sts")
 LOAD_CREDENTIALS = ("LoadCredentials", "the AWS credential chain")
 """The operation and the resource of the errors that come from there."""
 
+_SEARCHES = 3
 _LIFETIMES = (120, 60, 30, 16, 8, 4, 2)
 _REGION = re.compile(r"[A-Za-z0-9-]+")
 _PRINTABLE_ASCII = re.compile(r"[!-~]+")
@@ -107,7 +108,10 @@ class BotocoreChain:
         ca_file = options.ca_file or session.get_config_variable("ca_bundle")
         if options.keys:
             return Settings(region, self._urls, ca_file, options.keys)
-        credentials = session.get_credentials()
+        # botocore takes one slow answer from the instance's metadata service to mean "no role".
+        credentials = next(
+            filter(None, (session.get_credentials() for _ in range(_SEARCHES))), None
+        )
         if credentials is None:
             raise AwsAccessDenied(
                 *LOAD_CREDENTIALS,

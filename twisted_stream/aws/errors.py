@@ -17,16 +17,26 @@ class AwsError(BrokerError):
     """``operation`` failed on the queue or topic ``resource``.
 
     ``code`` is AWS's, or ``Timeout``, ``ConnectionFailed``, ``MalformedResponse``,
-    ``NoCredentials`` or ``Stopped`` where AWS gave none.
+    ``NoCredentials`` or ``Stopped`` where AWS gave none. ``request_id`` is what AWS's support asks
+    for, where AWS answered.
     """
 
-    def __init__(self, operation: str, resource: str, code: str, detail: str = "") -> None:
+    def __init__(
+        self,
+        operation: str,
+        resource: str,
+        code: str,
+        detail: str = "",
+        request_id: str | None = None,
+    ) -> None:
         more = f": {detail[:_LONGEST_DETAIL]}" if detail else ""
+        more += f" (request {request_id[:100]})" if request_id else ""
         super().__init__(printable(f'{operation} on "{resource}" failed with {code}{more}'))
         self.operation = operation
         self.resource = resource
         self.code = code
         self.detail = detail
+        self.request_id = request_id
 
 
 class AwsUnavailable(AwsError, Unavailable):
@@ -72,7 +82,6 @@ _RETRYABLE = SKEWED | {
     "InternalFailure",
     "KMSThrottling",
     "KmsThrottled",
-    "OverLimit",
     "PurgeQueueInProgress",
     "QueueDeletedRecently",
     "RequestThrottled",
@@ -101,11 +110,21 @@ def short_code(code: str) -> str:
     return code.rpartition("#")[2].rpartition(".")[2]
 
 
-def classify(operation: str, resource: str, code: str, detail: str, status: int) -> AwsError:
+def classify(
+    operation: str,
+    resource: str,
+    code: str,
+    detail: str,
+    status: int,
+    request_id: str | None = None,
+) -> AwsError:
     """The error for AWS's ``code``. The code outranks the status: SQS throttles with a 403."""
     code = short_code(code)
     kind: type[AwsError]
-    if code in _RETRYABLE or status >= 500 or status in (408, 429):
+    if code == "OverLimit":
+        # Messages in flight come down by themselves; a policy's size does not.
+        kind = AwsUnavailable if operation == "ReceiveMessage" else AwsRefused
+    elif code in _RETRYABLE or status >= 500 or status in (408, 429):
         kind = AwsUnavailable
     elif code in _MISSING:
         kind = AwsNotFound
@@ -113,4 +132,4 @@ def classify(operation: str, resource: str, code: str, detail: str, status: int)
         kind = AwsAccessDenied
     else:
         kind = AwsRefused
-    return kind(operation, resource, code, detail)
+    return kind(operation, resource, code, detail, request_id)

@@ -12,7 +12,7 @@ from twisted.internet.task import LoopingCall
 from twisted_stream.aws.batcher import Batcher
 from twisted_stream.aws.delivery import ReceivedEntry, ReceivedTogether, SqsDelivery, are_fresh
 from twisted_stream.aws.errors import AwsError
-from twisted_stream.aws.limits import MAX_VISIBILITY, MAX_WAIT
+from twisted_stream.aws.limits import MAX_VISIBILITY
 from twisted_stream.interfaces import IRecipient
 from twisted_stream.plumbing.logs import FaultLog, printable
 from twisted_stream.plumbing.waiting import Latch, Timer, within
@@ -64,13 +64,8 @@ class Leases:
         self._loss_report = Timer(reactor, self._report_losses)
         self._to_release: list[SqsDelivery] | None = None
         self._closed = False
-        self._singly_until = -math.inf
         self._on_room = on_room
         self._all_confirmed: Latch[None] | None = None
-
-    @property
-    def one_at_a_time(self) -> bool:
-        return self.fifo and bool(self._now() < self._singly_until)
 
     @property
     def lingering(self) -> bool:
@@ -93,13 +88,6 @@ class Leases:
         # The lease runs on until SQS confirms, since a throttled delete can take a while.
         if self._settling(delivery):
             self._deletes.add({"ReceiptHandle": delivery.handle}, partial(self._deleted, delivery))
-
-    def retry(self, delivery: SqsDelivery, delay: float) -> None:
-        if self.fifo and not delivery.lost:
-            # A FIFO head comes back only to be moved by the queue's redrive. Received together
-            # with it, its followers would run up the same count and be moved too.
-            self._singly_until = self._now() + delay + MAX_WAIT
-        self.hand_back(delivery, delay)
 
     def release(self, delivery: SqsDelivery) -> None:
         if self._to_release is None:

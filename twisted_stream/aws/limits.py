@@ -20,8 +20,11 @@ MIN_RETENTION = 60
 DEFAULT_RETENTION = 345_600
 MAX_RETENTION = 1_209_600
 DEDUP_WINDOW = 300
+MAX_LAG = 60  # until every read shows a new queue, or a change to its attributes
 
 MAX_RECEIVE_COUNT = 1000  # in a redrive policy
+MAX_POLICY_STATEMENTS = 20
+MAX_POLICY_BYTES = 8192
 
 _FORBIDDEN_CHARACTER = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 _ALLOWED_ASCII = bytes(code for code in range(128) if not _FORBIDDEN_CHARACTER.match(chr(code)))

@@ -15,7 +15,14 @@ import msgspec
 
 from twisted_stream.aws import limits
 from twisted_stream.aws.address import AwsAddress
-from twisted_stream.aws.encoding import BASE64, ENCODING, Attributes, read_value, write_body
+from twisted_stream.aws.encoding import (
+    BASE64,
+    ENCODING,
+    ENVELOPE,
+    Attributes,
+    read_value,
+    write_body,
+)
 from twisted_stream.codecs import BINARY
 from twisted_stream.errors import Refused
 from twisted_stream.headers import (
@@ -61,6 +68,8 @@ def write_entry(
         or message.key is not None
         or message.dedup_id is not None
         or message.delay
+        or message.sets_delay
+        or message.origin is not None
         or message.content_type is None
         or destination.fifo
     ):
@@ -78,8 +87,11 @@ def write_entry(
         optional.setdefault(CONTENT_TYPE, message.content_type)
     if message.origin is None and MESSAGE_ID not in optional:
         optional[MESSAGE_ID] = _new_id()
+    is_stand_in = message.origin is not None and not _IN_A_STAND_IN.isdisjoint(required)
     if message.delay:
         fields["DelaySeconds"] = _delay(message.delay, destination)
+    elif (message.sets_delay or is_stand_in) and not (destination.is_topic or destination.fifo):
+        fields["DelaySeconds"] = 0  # in place of the queue's own
     if destination.fifo:
         key = required.pop(PARTITION_KEY, None)
         _add_fifo_ids(fields, message, key if message.key is None else message.key)
@@ -87,9 +99,13 @@ def write_entry(
         raise Refused('dedup_id needs a FIFO destination, whose name ends in ".fifo"')
     elif message.key is not None:
         required[PARTITION_KEY] = message.key
+        fields[GROUP_ID] = _as_fifo_id(message.key)  # for fair queues
 
     if message.origin is not None:
-        yielding = _YIELD_IN_A_COPY if _IN_A_STAND_IN.isdisjoint(required) else ()
+        _keep_system_attributes(fields, message.origin, destination)
+        if wrapping := (getattr(message.origin, "attributes", None) or {}).get(ENVELOPE):
+            (required if is_stand_in else optional)[ENVELOPE] = read_value(wrapping)
+        yielding = () if is_stand_in else _YIELD_IN_A_COPY
         kept = {name: required.pop(name) for name in yielding if name in required}
         optional = kept | {name: value for name, value in optional.items() if name not in kept}
         attributes, size = _copied(required, message)
@@ -147,6 +163,18 @@ def _delay(delay: float, destination: AwsAddress) -> int:
     if delay > limits.MAX_DELAY:
         raise Refused(f"delay={delay:g} is more than SQS's {limits.MAX_DELAY} seconds")
     return math.ceil(delay)
+
+
+def _keep_system_attributes(
+    fields: dict[str, Any], origin: Message, destination: AwsAddress
+) -> None:
+    # Another broker's metadata is its senders' own, and could be anything.
+    metadata = origin.metadata if hasattr(origin, "attributes") else {}
+    if (group := metadata.get(GROUP_ID)) and not destination.fifo:
+        fields[GROUP_ID] = group
+    if (trace := metadata.get("AWSTraceHeader")) and not destination.is_topic:
+        attribute = {"DataType": "String", "StringValue": trace}
+        fields["MessageSystemAttributes"] = {"AWSTraceHeader": attribute}
 
 
 def _add_fifo_ids(fields: dict[str, Any], message: Outgoing, key: object) -> None:

@@ -17,6 +17,7 @@ from twisted_stream.aws.directory import Directory
 from twisted_stream.aws.errors import AwsAccessDenied, AwsError, stopped
 from twisted_stream.aws.outbound import DEDUP_ID, GROUP_ID, write_entry
 from twisted_stream.aws.provisioning import Provisioner
+from twisted_stream.aws.wire import check_digests, read_json
 from twisted_stream.errors import NotFound, Refused, Unavailable
 from twisted_stream.interfaces import ISender, Outgoing
 from twisted_stream.plumbing.logs import FaultLog
@@ -71,7 +72,9 @@ class AwsSender:
             if self._needs_dedup_ids and DEDUP_ID not in fields:
                 fields[DEDUP_ID] = uuid4().hex
             done = partial(self._finish, message)
-            entry = self._batcher.add(fields, done, size, fields.get(GROUP_ID))
+            # On a standard destination a group names a tenant, and has no order to keep.
+            group = fields[GROUP_ID] if self.destination.fifo else None
+            entry = self._batcher.add(fields, done, size, group)
             if entry.done is not None:
                 self._entries[message] = entry
             return
@@ -93,7 +96,9 @@ class AwsSender:
     async def _find(self) -> None:
         destination, directory = self.destination, self._directory
         if destination.create:
-            await Provisioner(self._client, directory).create_destination(destination)
+            await Provisioner(self._client, directory, self._retrier).create_destination(
+                destination
+            )
         if isinstance(destination, SnsTopic):
             target = await directory.topic_arn(destination)
             attributes = directory.topic_attributes(destination)
@@ -156,7 +161,12 @@ class AwsSender:
             request = {"TopicArn": self._target, "PublishBatchRequestEntries": entries}
             return client.sns(self._operation, request, resource=name, attempts=2)
         request = {"QueueUrl": self._target, "Entries": entries}
-        return client.sqs(self._operation, request, resource=name, attempts=2)
+
+        def read_checked(body: bytes) -> dict[str, Any]:
+            return check_digests(read_json(body), entries)
+
+        read = read_json if client.is_secure else read_checked
+        return client.sqs(self._operation, request, resource=name, decode=read, attempts=2)
 
     def _retryable(self, sent: dict[str, Any], error: AwsError) -> bool:
         """An outage is; so is a refusal which teaches that the destination wants ids.

@@ -11,7 +11,7 @@ from twisted_stream.aws import facts
 from twisted_stream.aws.address import SqsQueue
 from twisted_stream.aws.batcher import Batcher
 from twisted_stream.aws.client import AwsClient
-from twisted_stream.aws.delivery import ReceiveResponse, decode_received
+from twisted_stream.aws.delivery import ReceiveResponse, decode_checked, decode_received
 from twisted_stream.aws.directory import Directory
 from twisted_stream.aws.leases import MAX_UNCONFIRMED, QUICK, Leases
 from twisted_stream.aws.limits import DEFAULT_VISIBILITY, MAX_RECEIVE_MESSAGES
@@ -101,7 +101,7 @@ class SqsSubscription:
             count = messages_to_ask(room, bool(vacancies or not held), self._asked)
             if not count or self._next_poll.is_set:
                 break
-            self._poll(1 if leases.one_at_a_time else count)
+            self._poll(count)
 
     def drain(self) -> Deferred[None]:
         self._taking = False
@@ -138,7 +138,7 @@ class SqsSubscription:
         if queue.create:
             dead_letter = recipient.dead_letter
             own = dead_letter if isinstance(dead_letter, SqsQueue) else None
-            await Provisioner(self._client, self._directory).create_source(
+            await Provisioner(self._client, self._directory, self._retrier).create_source(
                 queue, own, recipient.max_attempts
             )
         url = await self._directory.queue_url(queue)
@@ -197,7 +197,7 @@ class SqsSubscription:
             "ReceiveMessage",
             request,
             resource=self._queue.name,
-            decode=decode_received,
+            decode=decode_received if self._client.is_secure else decode_checked,
             timeout=wait + POLL_GRACE,
             attempts=1,
         )

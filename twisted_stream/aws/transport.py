@@ -1,5 +1,7 @@
 """POSTs over one persistent pool, each of which can be aborted at any stage."""
 
+import os
+import ssl
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 from urllib.parse import urlsplit
@@ -9,7 +11,7 @@ from twisted.internet.defer import Deferred, DeferredList, succeed
 from twisted.internet.endpoints import wrapClientTLS
 from twisted.internet.interfaces import IProtocol, IProtocolFactory, IStreamClientEndpoint
 from twisted.internet.protocol import Protocol, connectionDone
-from twisted.internet.ssl import optionsForClientTLS
+from twisted.internet.ssl import OpenSSLDefaultPaths, optionsForClientTLS
 from twisted.internet.task import deferLater
 from twisted.python.failure import Failure
 from twisted.web.client import HTTPConnectionPool, Request, ResponseDone  # type: ignore[attr-defined]
@@ -17,12 +19,16 @@ from twisted.web.http import PotentialDataLoss
 from twisted.web.http_headers import Headers
 from zope.interface import implementer
 
+from twisted_stream.aws.proxies import TunnelEndpoint, proxy_for
 from twisted_stream.plumbing.hosts import check_host, host_endpoint
 from twisted_stream.plumbing.tls import read_trust_root
 
 MAX_IDLE_CONNECTIONS = 1024
 IDLE_TIMEOUT = 30
 """Short, since a NAT gateway or a load balancer forgets an idle connection without a word."""
+
+_Way = tuple[IStreamClientEndpoint, bytes, Mapping[bytes, Sequence[bytes]]]
+"""Where to connect, the request's target, and the headers that a proxy needs."""
 
 
 class ResponseReader(Protocol):
@@ -107,7 +113,7 @@ class _Post(Request):
 
 
 class Transport:
-    """Reaches ``urls``, through ``via`` if that is given.
+    """Reaches ``urls``, through ``via`` if that is given, or else the environment's proxy.
 
     It asks Twisted's pool for a connection as ``Agent`` does. ``Agent`` would also parse the
     URL anew for each request, which is a tenth of what a request costs.
@@ -122,19 +128,8 @@ class Transport:
     ) -> None:
         self._reactor = reactor
         self._connections: WeakSet[Any] = WeakSet()
-        self._endpoints: dict[bytes, tuple[IStreamClientEndpoint, bytes]] = {}
-        for url in set(urls):
-            parts = urlsplit(url)
-            host, secure = parts.hostname or "", parts.scheme == "https"
-            if secure or via is None:
-                check_host(host, "endpoint_url, AWS_ENDPOINT_URL or the AWS profile")
-            port = parts.port or (443 if secure else 80)
-            endpoint = via or host_endpoint(reactor, host, port)
-            if secure:
-                trust = read_trust_root(ca_file, "ca_file or AWS_CA_BUNDLE") if ca_file else None
-                endpoint = wrapClientTLS(optionsForClientTLS(host, trust), endpoint)
-            path = (parts.path or "/").encode()
-            self._endpoints[url.encode()] = (_RecordingEndpoint(endpoint, self._connections), path)
+        self._ca_file = ca_file
+        self._ways = {url.encode(): self._way_to(url, via) for url in set(urls)}
         self._pool = HTTPConnectionPool(reactor)
         self._pool.maxPersistentPerHost = MAX_IDLE_CONNECTIONS
         self._pool.cachedConnectionTimeout = IDLE_TIMEOUT
@@ -147,8 +142,8 @@ class Transport:
         body: bytes,
         reader: ResponseReader,
     ) -> None:
-        endpoint, path = self._endpoints[url]
-        request = _Post(path, headers, body)
+        endpoint, target, for_proxy = self._ways[url]
+        request = _Post(target, {**headers, **for_proxy} if for_proxy else headers, body)
         reader.follow(self._pool.getConnection(url, endpoint).addCallback(_send, request))
 
     def close(self) -> Deferred[Any]:
@@ -158,6 +153,33 @@ class Transport:
         # This may be inside a connection's own connectionLost, where its abort() would never fire.
         return deferLater(self._reactor, 0, self._abort_all)
 
+    def _way_to(self, url: str, via: IStreamClientEndpoint | None) -> _Way:
+        parts = urlsplit(url)
+        host, secure = parts.hostname or "", parts.scheme == "https"
+        port, target = parts.port or (443 if secure else 80), parts.path or "/"
+        proxy = None if via else proxy_for(url)
+        if secure or not (via or proxy):
+            check_host(host, "endpoint_url, AWS_ENDPOINT_URL or the AWS profile")
+        if proxy is None:
+            endpoint = via or host_endpoint(self._reactor, host, port)
+        else:
+            endpoint = host_endpoint(self._reactor, proxy.host, proxy.port)
+            endpoint = self._with_tls(endpoint, proxy.host) if proxy.secure else endpoint
+            if secure:
+                endpoint = TunnelEndpoint(endpoint, proxy, host, port)
+            else:
+                target = f"http://{parts.netloc}{target}"
+        endpoint = self._with_tls(endpoint, host) if secure else endpoint
+        for_proxy = proxy.headers if proxy and not secure else {}
+        return _RecordingEndpoint(endpoint, self._connections), target.encode(), for_proxy
+
+    def _with_tls(self, endpoint: IStreamClientEndpoint, host: str) -> IStreamClientEndpoint:
+        if self._ca_file:
+            trust = read_trust_root(self._ca_file, "ca_file or AWS_CA_BUNDLE")
+        else:
+            trust = _SystemOrBundle()
+        return wrapClientTLS(optionsForClientTLS(host, trust), endpoint)
+
     def _abort_all(self) -> Deferred[Any]:
         closed = [self._pool.closeCachedConnections()]
         for connection in list(self._connections):
@@ -165,6 +187,18 @@ class Transport:
                 closed.append(connection.abort())
                 connection.transport.abortConnection()
         return DeferredList(closed)
+
+
+class _SystemOrBundle(OpenSSLDefaultPaths):
+    """The system's authorities, and where it has none, as in a bare container, botocore's."""
+
+    def _addCACertsToContext(self, context: Any) -> None:
+        super()._addCACertsToContext(context)  # type: ignore[no-untyped-call]
+        system = ssl.get_default_verify_paths()
+        if not (system.cafile or (system.capath and os.listdir(system.capath))):
+            from botocore.httpsession import get_cert_path
+
+            context.load_verify_locations(get_cert_path(True))
 
 
 def _send(connection: Any, request: Any) -> Any:

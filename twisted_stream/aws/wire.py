@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from functools import cache
-from typing import Any
+from hashlib import md5
+from typing import Any, cast
 from urllib.parse import quote
 from xml.etree import ElementTree
 
@@ -96,6 +97,25 @@ def _unfold(element: ElementTree.Element) -> Any:
     return dict(children)
 
 
+def read_request_id(response: Any) -> str | None:
+    return cast(str | None, response.headers.getRawHeaders("x-amzn-requestid", [None])[0])
+
+
+def md5_of(body: str) -> str:
+    return md5(body.encode(), usedforsecurity=False).hexdigest()
+
+
+def check_digests(response: dict[str, Any], entries: list[dict[str, Any]]) -> dict[str, Any]:
+    """Make a passing failure of each sent entry whose body SQS says was another."""
+    bodies = {entry["Id"]: entry["MessageBody"] for entry in entries}
+    for result in response.get("Successful") or ():
+        digest = result.get("MD5OfMessageBody")
+        if digest and digest != md5_of(bodies.get(result.get("Id"), "")):
+            failure = {"Code": "MalformedResponse", "Message": "wrong MD5", "SenderFault": False}
+            response["Failed"] = [*(response.get("Failed") or ()), result | failure]
+    return response
+
+
 def read_error(response: Any, body: bytes) -> tuple[str, str]:
     """The code and the message of a response that is not a success."""
     code = message = ""
@@ -128,7 +148,9 @@ def read_batch_results(
         for entry in response.get("Failed") or ():
             status = 500 if entry["SenderFault"] in (False, "false") else 400
             code, detail = str(entry["Code"]), str(entry.get("Message") or "")
-            results[entry["Id"]] = classify(operation, resource, code, detail, status)
+            results[entry["Id"]] = classify(
+                operation, resource, code, detail, status, response.get("RequestId")
+            )
     except (KeyError, TypeError):
         results = {}
     detail = "the response does not say what became of this entry"

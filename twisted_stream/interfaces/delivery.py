@@ -27,6 +27,7 @@ class Delivery(Message):
     reruns = 0
     due = 0.0
     payload: Any = None
+    """A broker that knows a body to be no payload puts a ``DecodeError`` here."""
     lane: Any = None
 
     @property

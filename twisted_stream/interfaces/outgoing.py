@@ -17,6 +17,8 @@ class Outgoing:
     default_dedup_id: str | None = None
     """Used in place of a random id where the destination deduplicates; ignored elsewhere."""
     delay: float = 0
+    sets_delay = False
+    """Whether ``delay`` was given, so that even 0 replaces a queue's own."""
     origin: Message | None = None
     """What this is a copy of, so that a sender can keep what ``headers`` cannot express."""
     on_finish: "Callable[[Outgoing, Exception | None], None] | None" = None

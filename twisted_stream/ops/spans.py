@@ -2,7 +2,7 @@
 
 import traceback
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 from urllib.parse import urlsplit
@@ -15,7 +15,7 @@ from twisted_stream.context import CallNext, Context, Publication, PublishNext
 from twisted_stream.errors import ConfigError
 from twisted_stream.headers import CORRELATION_ID
 from twisted_stream.interfaces import Address
-from twisted_stream.message import Headers, Message
+from twisted_stream.message import Message
 from twisted_stream.outcome import Outcome
 from twisted_stream.plumbing.values import present
 from twisted_stream.runtime.destinations import MAX_ROUTES
@@ -78,7 +78,7 @@ class Spans:
                 name = "send"
         span = self._tracer.start_span(name, None, SpanKind.PRODUCER, attributes)
         if TRACEPARENT in headers:
-            _link(span, _extract(headers))
+            _link(span, _extract(headers.get))
         else:
             _W3C.inject(publication.optional_headers, trace.set_span_in_context(span, _NO_TRACE))
         try:
@@ -97,7 +97,7 @@ class Spans:
         if subscription := source.address.subscription_name:
             attributes["messaging.destination.subscription.name"] = subscription
         return (
-            f"process {source.address.name}",
+            f"process {source.address.short_name}",
             attributes,
             binding.subscriber.options["batch"] is not None,
         )
@@ -108,7 +108,7 @@ class Spans:
         except ConfigError:
             # Several fit, and only the handler that publishes knows which.
             broker = None
-        return f"send {destination.name}", self._attributes("send", destination, broker)
+        return f"send {destination.short_name}", self._attributes("send", destination, broker)
 
     def _attributes(self, operation: str, address: Address, broker: str | None) -> Attributes:
         names = address.trace_names
@@ -116,7 +116,7 @@ class Spans:
             "messaging.system.name": names.system,
             # The same, as earlier conventions spell it and backends still look for it.
             "messaging.system": names.older_system or names.system,
-            **_operation(operation, address.name),
+            **_operation(operation, address.short_name),
         }
         if broker is not None and names.is_on_broker_host:
             server = urlsplit("//" + self._service.brokers[broker].describe()["host"])
@@ -133,13 +133,13 @@ def _operation(operation: str, destination: str) -> Attributes:
 
 
 def _creation_context(message: Message) -> context.Context:
-    return _NO_TRACE if message.header(TRACEPARENT) is None else _extract(message.headers)
+    return _NO_TRACE if message.header(TRACEPARENT) is None else _extract(message.header)
 
 
-def _extract(headers: Headers) -> context.Context:
+def _extract(header: Callable[[str], Any]) -> context.Context:
     carrier = {}
     for name in (TRACEPARENT, TRACESTATE):
-        if (value := headers.get(name)) is not None:
+        if (value := header(name)) is not None:
             carrier[name] = value.decode("latin-1") if isinstance(value, bytes) else str(value)
     return _W3C.extract(carrier, _NO_TRACE) if carrier else _NO_TRACE
 

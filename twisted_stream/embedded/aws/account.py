@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from twisted.internet.interfaces import IReactorTime
 from twisted.web.server import Site
 
+from twisted_stream.aws import limits
 from twisted_stream.embedded.aws.faults import Fault, Faults
 from twisted_stream.embedded.aws.lineup import StandardLineup
 from twisted_stream.embedded.aws.messages import Json, Message
@@ -121,6 +122,15 @@ class Account:
 
     def allow(self, name: str, operation: str) -> None:
         self._faults.allow(name, self._known(operation))
+
+    def lag(self, attributes: float = limits.MAX_LAG, new_queues: float = 1) -> None:
+        """
+        From now on, reads show a change to a queue's attributes only after `attributes` seconds,
+        and a queue that a call has made is not found for `new_queues` seconds.
+        """
+        if not (0 <= attributes <= limits.MAX_LAG and 0 <= new_queues <= limits.MAX_LAG):
+            raise ValueError(f"AWS lags by 0 to {limits.MAX_LAG} seconds; give times in that range")
+        self._queues.attribute_lag, self._queues.creation_lag = attributes, new_queues
 
     def duplicate_next(self, name: str) -> None:
         """

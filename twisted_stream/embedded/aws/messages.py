@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from twisted_stream.aws import limits
+from twisted_stream.aws.wire import md5_of
 from twisted_stream.embedded.aws.errors import Refusal
 
 ACCOUNT_ID = "000000000000"
@@ -81,10 +82,6 @@ def size_of(body: str, attributes: Mapping[str, Attribute]) -> int:
     return limits.message_size(body, ((n, a.data_type, a.value) for n, a in attributes.items()))
 
 
-def md5_of_body(body: str) -> str:
-    return hashlib.md5(body.encode(), usedforsecurity=False).hexdigest()
-
-
 def md5_of_attributes(attributes: Mapping[str, Attribute]) -> str:
     def counted(value: str | bytes) -> bytes:
         data = value if isinstance(value, bytes) else value.encode()
@@ -133,7 +130,7 @@ class Message:
 
     def describe(self, system_names: Sequence[str] = ALL, names: Sequence[str] = ALL) -> Json:
         """An entry of ReceiveMessage's answer, without its handle, with the attributes named."""
-        entry: Json = {"MessageId": self.id, "MD5OfBody": md5_of_body(self.body), "Body": self.body}
+        entry: Json = {"MessageId": self.id, "MD5OfBody": md5_of(self.body), "Body": self.body}
         system = {
             name: value
             for name, value in self._system_attributes().items()

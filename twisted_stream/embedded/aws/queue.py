@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -46,6 +47,7 @@ class Queue:
         self.attributes = dict(
             settings.FIFO_QUEUE_DEFAULTS if self.fifo else settings.QUEUE_DEFAULTS
         )
+        self._versions = deque([(-math.inf, self.attributes)])
         self.redrive: settings.Redrive | None = None
         self.created_at = self.modified_at = clock.seconds()
         self.lineup = FifoLineup() if self.fifo else StandardLineup()
@@ -77,6 +79,24 @@ class Queue:
         policy = self.attributes.get("RedrivePolicy")
         self.redrive = settings.parse_redrive(policy) if policy else None
         self.modified_at = self._clock.seconds()
+        self._versions.append((self.modified_at, self.attributes))
+        while len(self._versions) > 1 and self._versions[1][0] <= self.modified_at - limits.MAX_LAG:
+            self._versions.popleft()
+
+    def attributes_as_of(self, ago: float) -> dict[str, str]:
+        """Those that it was made with are there from the first."""
+        then = self._clock.seconds() - ago
+        return next(each for since, each in reversed(self._versions) if since <= then)
+
+    def backdate(self) -> None:
+        """The present attributes have always been the queue's."""
+        self._versions = deque([(-math.inf, self.attributes)])
+
+    def check_attempt(self, attempt: str) -> None:
+        self._catch_up()
+        if not self._is_replayable(attempt):
+            reason = "The messages of that attempt have been deleted or changed"
+            raise invalid_value("ReceiveRequestAttemptId", reason)
 
     def messages(self) -> list[Message]:
         self._catch_up()
@@ -215,13 +235,15 @@ class Queue:
         target._add(moved, 0)
         return True
 
+    def _is_replayable(self, attempt: str) -> bool:
+        return all(
+            position in self._messages and self._messages[position].revision == revision
+            for position, revision in self._attempts.get(attempt) or ()
+        )
+
     def _replay(self, attempt: str, until: float) -> list[Receipt]:
-        receipts = []
-        for position, revision in self._attempts.get(attempt) or ():
-            message = self._messages.get(position)
-            if message is None or message.revision != revision:
-                return []
-            receipts.append(self._receipt(message))
+        earlier = self._attempts.get(attempt) if self._is_replayable(attempt) else None
+        receipts = [self._receipt(self._messages[position]) for position, _ in earlier or ()]
         for message, _ in receipts:
             self._hide(message, until)
         return receipts

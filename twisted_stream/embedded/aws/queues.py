@@ -1,5 +1,7 @@
 """The account's queues, and the SQS operations that manage them."""
 
+import json
+import math
 import re
 from collections.abc import Iterable, Mapping
 
@@ -26,6 +28,8 @@ class Queues:
         self, clock: IReactorTime, region: str, record: bool, auto_create: bool, polls: Polls
     ) -> None:
         self.by_name: dict[str, Queue] = {}
+        self.attribute_lag = self.creation_lag = 0.0
+        self._usable_at: dict[str, float] = {}
         self._clock = clock
         self._region = region
         self._record = record
@@ -37,6 +41,8 @@ class Queues:
     def find(self, name: str) -> Queue | None:
         if self._auto_create and name not in self.by_name and limits.is_queue_name(name):
             self.declare(name, {})
+        if self._clock.seconds() < self._usable_at.get(name, -math.inf):
+            return None
         return self.by_name.get(name)
 
     def find_arn(self, arn: str) -> Queue | None:
@@ -62,6 +68,7 @@ class Queues:
         if changes:
             queue.implicit = False
             queue.configure(changes)
+            queue.backdate()
         return queue
 
     def create(self, call: requests.NamedQueue, origin: str) -> Json:
@@ -81,7 +88,10 @@ class Queues:
             if difference:
                 message = f"A queue already exists with the same name and a different {difference}."
                 raise Refusal("QueueNameExists", message)
-        self.declare(name, changes).implicit = False
+        if existing is None or existing.implicit:
+            self.declare(name, changes).implicit = False
+        if existing is None and self.creation_lag:
+            self._usable_at[name] = self._clock.seconds() + self.creation_lag
         return {"QueueUrl": _url(origin, name)}
 
     def get_url(self, call: requests.NamedQueue, origin: str) -> Json:
@@ -90,7 +100,7 @@ class Queues:
     def get_attributes(self, call: requests.GetQueueAttributes) -> Json:
         queue = self.get(call.target)
         visible, in_flight, delayed = queue.counts()
-        known = queue.attributes | {
+        known = queue.attributes_as_of(self.attribute_lag) | {
             "ApproximateNumberOfMessages": str(visible),
             "ApproximateNumberOfMessagesNotVisible": str(in_flight),
             "ApproximateNumberOfMessagesDelayed": str(delayed),
@@ -144,6 +154,8 @@ class Queues:
 
     def _checked(self, attributes: Mapping[str, str], fifo: bool) -> dict[str, str]:
         changes = settings.checked_for_queue(attributes, fifo)
+        if policy := changes.get("Policy"):
+            _check_policy(policy)
         if policy := changes.get("RedrivePolicy"):
             target = self.find_arn(settings.parse_redrive(policy).dead_letter_target_arn)
             if target is None:
@@ -163,6 +175,14 @@ def _check_name(name: str) -> None:
     if not limits.is_queue_name(name):
         reason = f"{name[:100]!r} is not 1 to 80 letters, digits, hyphens and underscores"
         raise invalid_value("QueueName", reason)
+
+
+def _check_policy(policy: str) -> None:
+    statements = json.loads(policy).get("Statement")
+    if isinstance(statements, list) and len(statements) > limits.MAX_POLICY_STATEMENTS:
+        raise Refusal("OverLimit", f"A policy holds {limits.MAX_POLICY_STATEMENTS} statements.")
+    if limits.byte_length(policy) > limits.MAX_POLICY_BYTES:
+        raise Refusal("OverLimit", f"A policy holds {limits.MAX_POLICY_BYTES} bytes.")
 
 
 def _url(origin: str, name: str) -> str:

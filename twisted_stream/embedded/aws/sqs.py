@@ -6,6 +6,7 @@ from twisted.internet.defer import Deferred
 from twisted.internet.interfaces import IReactorTime
 
 from twisted_stream.aws import limits
+from twisted_stream.aws.wire import md5_of
 from twisted_stream.embedded.aws import messages, requests
 from twisted_stream.embedded.aws.batches import check_batch, run_batch
 from twisted_stream.embedded.aws.errors import Refusal, check_range, invalid_value, missing
@@ -45,6 +46,8 @@ class Sqs:
         check_range("WaitTimeSeconds", wait, 0, limits.MAX_WAIT)
         attempt_id = call.receive_request_attempt_id if queue.fifo else None
         _check_id("ReceiveRequestAttemptId", attempt_id)
+        if attempt_id:
+            queue.check_attempt(attempt_id)
         if wait is None:
             wait = queue.number("ReceiveMessageWaitTimeSeconds")
         if not wait and not queue.fifo and queue.counts()[1] >= MAX_IN_FLIGHT:
@@ -99,7 +102,7 @@ class Sqs:
         )
         if queue.fifo:
             message.dedup_id = entry.message_deduplication_id or messages.content_id(body)
-        answer = {"MD5OfMessageBody": messages.md5_of_body(body)}
+        answer = {"MD5OfMessageBody": md5_of(body)}
         if attributes:
             answer["MD5OfMessageAttributes"] = messages.md5_of_attributes(attributes)
         if system := entry.message_system_attributes:

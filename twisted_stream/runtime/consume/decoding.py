@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from twisted_stream.codecs import decode_error
 from twisted_stream.codecs.payload_types import Decoder
+from twisted_stream.errors import DecodeError
 from twisted_stream.interfaces import Delivery
 from twisted_stream.runtime.consume.policy import Unrun, is_undecodable
 
@@ -13,6 +14,8 @@ def decode_all(deliveries: Sequence[Delivery], decode: Decoder) -> bool:
     clean = True
     for delivery in deliveries:
         if delivery.payload is not None:
+            if type(delivery.payload) is DecodeError:
+                delivery.payload = Unrun(delivery.payload)
             clean = False
             continue
         try:

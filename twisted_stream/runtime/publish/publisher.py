@@ -115,6 +115,7 @@ def _apply(options: PublishOptions, message: Outgoing) -> float:
         message.dedup_id = _text("dedup_id", dedup_id)
     if (delay := options.get("delay")) is not None:
         message.delay = seconds("delay", delay)
+        message.sets_delay = True
     return _timeout(options)
 
 
