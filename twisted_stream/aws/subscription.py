@@ -81,8 +81,9 @@ class SqsSubscription:
         return self._opening
 
     def resume(self) -> None:
-        # A stop waits for the open polls, so each has to end within it.
-        self._wait = int(max(0, min(self._queue.wait, self._recipient.stop_timeout - STOP_MARGIN)))
+        # A stop waits for the open polls, so each has to end within it; but stays a long poll.
+        longest = max(1, self._recipient.stop_timeout - STOP_MARGIN)
+        self._wait = int(min(self._queue.wait, longest))
         self._taking = True
         self.refill()
 
