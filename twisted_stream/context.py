@@ -1,7 +1,7 @@
 """What a handler, a middleware and a settlement hook are given."""
 
 import threading
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypedDict, Unpack
 
@@ -39,6 +39,14 @@ class Host(Protocol):
 
     def publish(
         self, ctx: "Context", destination: Destination, payload: Any, options: PublishOptions
+    ) -> Deferred[None]: ...
+
+    def publish_all(
+        self,
+        ctx: "Context",
+        destination: Destination,
+        payloads: Iterable[Any],
+        options: PublishOptions,
     ) -> Deferred[None]: ...
 
 
@@ -121,6 +129,12 @@ class Context(Generic[State]):
         blocks until then, and raises on failure.
         """
         return self._host.publish(self, destination, payload, options)
+
+    def publish_all(
+        self, destination: Destination, payloads: Iterable[Any], **options: Unpack[PublishOptions]
+    ) -> Deferred[None]:
+        """As ``publish``, for each payload. ``PublishAllError`` says which ones failed."""
+        return self._host.publish_all(self, destination, payloads, options)
 
     def _interrupt(self) -> None:
         self._interrupted = True

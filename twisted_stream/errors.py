@@ -1,5 +1,7 @@
 """Every error that the kit raises or hands to a Deferred."""
 
+from typing import Any
+
 CREATE_IT = "declare it, or set create=True on its descriptor"
 
 
@@ -33,6 +35,15 @@ class ServiceStopped(StreamError):
 
 class PublishTimeout(StreamError, TimeoutError):
     """No confirmation came in time. The broker may or may not have the message."""
+
+
+class PublishAllError(StreamError):
+    """Some messages of a ``publish_all`` failed. The broker has accepted all the others."""
+
+    failures: dict[int, BaseException]
+    """Why each failed, by its position among the payloads, in order."""
+    payloads: list[Any]
+    """Those that failed, in the same order."""
 
 
 class RequestTimeout(StreamError, TimeoutError):

@@ -37,6 +37,14 @@ def check_names(given: Iterable[str], known: Sequence[str]) -> None:
             raise ConfigError(f"unknown option {name!r}; {advice}")
 
 
+def listed_payloads(payloads: Iterable[Any]) -> list[Any]:
+    """What ``publish_all`` is given, unless it is one payload that happens to be iterable."""
+    is_one = isinstance(payloads, str | bytes | bytearray | memoryview | Mapping)
+    if is_one or hasattr(type(payloads), "model_fields") or not isinstance(payloads, Iterable):
+        raise ConfigError("publish_all takes a list of payloads; for one, use publish")
+    return list(payloads)
+
+
 def present(fields: Mapping[str, Any]) -> dict[str, Any]:
     """The fields that have a value."""
     return {name: value for name, value in fields.items() if value is not None}

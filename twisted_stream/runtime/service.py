@@ -23,7 +23,7 @@ from twisted_stream.app import App
 from twisted_stream.context import PublishOptions
 from twisted_stream.errors import BrokerError, ConfigError, ServiceStopped
 from twisted_stream.interfaces import Destination, IBroker
-from twisted_stream.plumbing.values import Duration, present, seconds
+from twisted_stream.plumbing.values import Duration, listed_payloads, present, seconds
 from twisted_stream.plumbing.waiting import Latch, together, within
 from twisted_stream.runtime.bindings import bind_all, no_such_subscriber
 from twisted_stream.runtime.consume.consumer import Consumer
@@ -157,6 +157,18 @@ class StreamService(MultiService):
             executors.block_on(lambda: self.publish(destination, payload, **options))
             return succeed(None)
         return self._publisher.publish(destination, payload, options).for_caller()
+
+    def publish_all(
+        self, destination: Destination, payloads: Iterable[Any], **options: Unpack[PublishOptions]
+    ) -> Deferred[None]:
+        """As ``publish``, for each payload. ``PublishAllError`` says which ones failed."""
+        executors = self._parts.executors
+        if executors.off_reactor():
+            # In this thread, since a lazy sequence may block, or belong to it.
+            listed = listed_payloads(payloads)
+            executors.block_on(lambda: self.publish_all(destination, listed, **options))
+            return succeed(None)
+        return self._publisher.publish_all(destination, payloads, options).for_caller()
 
     def request(
         self,

@@ -15,7 +15,7 @@ from twisted_stream.declaration.subscriber import Subscriber
 from twisted_stream.errors import ConfigError, StreamError
 from twisted_stream.interfaces import Address, Destination, StandIn
 from twisted_stream.message import Message
-from twisted_stream.plumbing.values import Duration, count, seconds
+from twisted_stream.plumbing.values import Duration, count, listed_payloads, seconds
 from twisted_stream.runtime.plugins import Plugin
 from twisted_stream.runtime.service import StreamService
 from twisted_stream.testing.alarms import Alarms
@@ -105,8 +105,7 @@ class TestApp:
         self, name: Destination, payloads: Iterable[Any], **options: Unpack[PublishOptions]
     ) -> None:
         """Publish all at once, so that batches can form and handlers overlap."""
-        if isinstance(payloads, str | bytes | Mapping):
-            raise ConfigError("publish_all takes a list of payloads; for one, use publish")
+        payloads = listed_payloads(payloads)
         self._settle()
         place = self._names.place(name)
         self._deployment.traffic.places[place] = None

@@ -1,7 +1,7 @@
 """What stands behind a handler's context: state, publishing and replies."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from twisted.internet.defer import Deferred, succeed
@@ -13,6 +13,7 @@ from twisted_stream.headers import CORRELATION_ID, MESSAGE_ID, REPLY_TO
 from twisted_stream.interfaces import Delivery, Destination, IReplyingBroker
 from twisted_stream.outcome import ACK, Outcome
 from twisted_stream.plumbing.logs import FaultLog, printable
+from twisted_stream.plumbing.values import listed_payloads
 from twisted_stream.runtime.bindings import Binding
 from twisted_stream.runtime.consume.batches import positions
 from twisted_stream.runtime.destinations import Place
@@ -47,6 +48,19 @@ class ContextHost:
             self._executors.block_on(lambda: self.publish(ctx, destination, payload, options))
             return succeed(None)
         return _track(ctx, self._publisher.publish(destination, payload, options).for_caller())
+
+    def publish_all(
+        self,
+        ctx: Context,
+        destination: Destination,
+        payloads: Iterable[Any],
+        options: PublishOptions,
+    ) -> Deferred[None]:
+        if self._executors.off_reactor():
+            listed = listed_payloads(payloads)
+            self._executors.block_on(lambda: self.publish_all(ctx, destination, listed, options))
+            return succeed(None)
+        return _track(ctx, self._publisher.publish_all(destination, payloads, options).for_caller())
 
     def outcomes(self, returned: Any, payloads: Sequence[Any], ctx: Context) -> list[Outcome]:
         """As ``outcome``, for the list that a handler returned for these ``payloads``."""

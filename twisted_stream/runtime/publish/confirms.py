@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Coroutine, Generator, Sized
+from collections.abc import Callable, Coroutine, Generator, Sized
 from typing import Any
 
 from twisted.internet.defer import CancelledError, Deferred, succeed
@@ -47,14 +47,51 @@ class Receipt(Deferred[None]):
         return self
 
 
+class Ticket:
+    """In place of a ``Receipt``, for one message of a batch: it tells ``on_end``."""
+
+    message: Outgoing | None = None
+    work: Deferred[None] | None = None
+
+    def __init__(
+        self,
+        route: Route,
+        timeout: float,
+        deadline: float,
+        on_end: Callable[["Ticket", BaseException | None], None],
+    ) -> None:
+        self.route = route
+        self.timeout = timeout
+        self.deadline = deadline
+        self._on_end = on_end
+
+    def follow(self, receipt: Receipt) -> None:
+        """End as ``receipt`` does."""
+        self.work = receipt
+        receipt.addBoth(self.callback)
+
+    def callback(self, failure: Failure | None) -> None:
+        self.work = None
+        self._on_end(self, None if failure is None else failure.value)
+
+    def fail(self, error: BaseException) -> None:
+        self._on_end(self, error)
+
+    def cancel(self) -> None:
+        if self.work is None:
+            _cancel(self)
+        else:
+            self.work.cancel()
+
+
 class Confirms:
     """Hands messages to their senders once opened, and fails those that take too long."""
 
     def __init__(self, reactor: Any) -> None:
         self.confirmed: Counter[str] = Counter()
         self.failed: Counter[str] = Counter()
-        self._now = reactor.seconds
-        self._pending: dict[Outgoing, Receipt] = {}
+        self.now: Callable[[], float] = reactor.seconds
+        self._pending: dict[Outgoing, Receipt | Ticket] = {}
         self._in_middleware: dict[Receipt, Sized] = {}
         self._bytes = 0
         # One timer for all: a delayed call each would cost as much as the publish.
@@ -67,6 +104,12 @@ class Confirms:
     def __len__(self) -> int:
         """How many publishes are unconfirmed."""
         return len(self._pending) + sum(not sent for sent in self._in_middleware.values())
+
+    @property
+    def is_half_full(self) -> bool:
+        """Batches stop here, which leaves room for other publishes."""
+        most = max(len(self._pending), len(self._in_middleware))
+        return 2 * most >= MAX_PENDING or 2 * self._bytes >= MAX_PENDING_BYTES
 
     def check_room(self, route: Route) -> None:
         """For a user's publish. The kit's own copies are bounded by credit."""
@@ -93,6 +136,20 @@ class Confirms:
         if self._open:
             _hand_over(route, message)
         return receipt
+
+    def send_for(self, ticket: Ticket, message: Outgoing) -> None:
+        """As ``send``, with no Deferred."""
+        if self._closed:
+            raise _stopped(ticket.route)
+        if ticket.deadline < self._next_sweep:
+            self._next_sweep = ticket.deadline
+            self._sweeper.reset(max(0, ticket.deadline - self.now()))
+        ticket.message = message
+        self._pending[message] = ticket
+        self._bytes += len(message.body)
+        message.on_finish = self._finished
+        if self._open:
+            _hand_over(ticket.route, message)
 
     def follow(
         self, route: Route, work: Coroutine[Any, Any, None], sent: Sized, timeout: float
@@ -147,13 +204,13 @@ class Confirms:
         receipt = Receipt(_cancel)
         receipt.route = route
         receipt.timeout = timeout
-        receipt.deadline = deadline = self._now() + timeout
+        receipt.deadline = deadline = self.now() + timeout
         if deadline < self._next_sweep:
             self._next_sweep = deadline
             self._sweeper.reset(timeout)
         return receipt
 
-    def _receipts(self) -> list[Receipt]:
+    def _receipts(self) -> list[Receipt | Ticket]:
         return [*self._pending.values(), *self._in_middleware]
 
     def _finished(self, message: Outgoing, error: Exception | None) -> None:
@@ -175,7 +232,7 @@ class Confirms:
             emptied.set(None)
 
     def _sweep(self) -> None:
-        now = max(self._now(), self._next_sweep)
+        now = max(self.now(), self._next_sweep)
         receipts = self._receipts()
         late = [receipt for receipt in receipts if receipt.deadline <= now]
         self._next_sweep = min(
@@ -196,8 +253,11 @@ class Confirms:
 
 
 def _too_late(route: Route) -> Receipt:
-    name = route.address.name
-    return Receipt().fail(ServiceStopped(f'cannot publish to "{name}": the service has stopped'))
+    return Receipt().fail(_stopped(route))
+
+
+def _stopped(route: Route) -> ServiceStopped:
+    return ServiceStopped(f'cannot publish to "{route.address.name}": the service has stopped')
 
 
 def _hand_over(route: Route, message: Outgoing) -> None:
@@ -211,7 +271,7 @@ def _cancel(receipt: Any) -> None:
     _give_up(receipt, CancelledError())
 
 
-def _give_up(receipt: Receipt, error: Exception) -> None:
+def _give_up(receipt: Receipt | Ticket, error: Exception) -> None:
     message = receipt.message
     if message is not None:
         receipt.route.sender.withdraw(message)

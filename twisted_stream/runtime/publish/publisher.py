@@ -1,17 +1,18 @@
 """From a user's publish call to an encoded message in a sender's hands."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
 from twisted_stream.codecs import Codec, encode
 from twisted_stream.context import Publication, PublishMiddleware, PublishOptions
 from twisted_stream.errors import ConfigError, StreamError
-from twisted_stream.headers import PARTITION_KEY
+from twisted_stream.headers import MESSAGE_ID, PARTITION_KEY
 from twisted_stream.interfaces import Destination, Outgoing
-from twisted_stream.plumbing.values import check_names, seconds
+from twisted_stream.plumbing.values import check_names, listed_payloads, seconds
 from twisted_stream.runtime.destinations import Destinations, Route
-from twisted_stream.runtime.publish.confirms import DEFAULT_TIMEOUT, Confirms, Receipt
+from twisted_stream.runtime.publish.batch import Batch
+from twisted_stream.runtime.publish.confirms import DEFAULT_TIMEOUT, Confirms, Receipt, Ticket
 
 _OPTIONS = PublishOptions.__optional_keys__
 
@@ -66,6 +67,33 @@ class Publishing:
         except StreamError as error:
             return Receipt().fail(error)
 
+    def publish_all(
+        self, destination: Destination, payloads: Iterable[Any], options: PublishOptions
+    ) -> Receipt:
+        """A mistake in the call fails the receipt as it is, with nothing sent."""
+        try:
+            listed = listed_payloads(payloads)
+            route = self.destinations.route(destination, self._home)
+            options = checked_for_batch(options)
+            self._confirms.check_room(route)
+        except StreamError as error:
+            return Receipt().fail(error)
+        send = partial(self._send_one, options)
+        batch = Batch(self._confirms, route, listed, timeout_of(options), send)
+        batch.feed()
+        return batch.receipt
+
+    def _send_one(self, options: PublishOptions, ticket: Ticket, payload: Any) -> None:
+        if self._middleware:
+            left = max(ticket.deadline - self._confirms.now(), 1e-3)
+            options = {**options, "timeout": left}
+            ticket.follow(self._through_middleware(ticket.route, payload, options, None))
+            return
+        message = Outgoing(*encode(options.get("codec") or self._codec, payload))
+        if options:
+            _apply(options, message)
+        self._confirms.send_for(ticket, message)
+
     def _through_middleware(
         self, route: Route, payload: Any, options: PublishOptions, default_dedup_id: str | None
     ) -> Receipt:
@@ -92,8 +120,21 @@ class Publishing:
                 if not receipt.awaited:
                     await receipt
 
-        timeout = _timeout(options)
+        timeout = timeout_of(options)
         return self._confirms.follow(route, run(), receipts, timeout)
+
+
+def checked_for_batch(options: PublishOptions) -> PublishOptions:
+    """A copy that the caller cannot change while the batch is under way."""
+    sample = Outgoing(b"")
+    _apply(options, sample)
+    if sample.dedup_id or MESSAGE_ID in (sample.headers or ()):
+        raise ConfigError(
+            f"publish_all would give every message the same dedup_id or {MESSAGE_ID}, so that all "
+            "but one could be dropped as duplicates; leave it out, or publish them one by one"
+        )
+    headers = options.get("headers")
+    return {**options, "headers": {**headers}} if headers else options
 
 
 def _call(middleware: PublishMiddleware, call_next: Any, publication: Publication) -> Any:
@@ -116,10 +157,10 @@ def _apply(options: PublishOptions, message: Outgoing) -> float:
     if (delay := options.get("delay")) is not None:
         message.delay = seconds("delay", delay)
         message.sets_delay = True
-    return _timeout(options)
+    return timeout_of(options)
 
 
-def _timeout(options: PublishOptions) -> float:
+def timeout_of(options: PublishOptions) -> float:
     if "timeout" in options:
         return seconds("timeout", options["timeout"], zero=False)
     return DEFAULT_TIMEOUT
