@@ -100,6 +100,9 @@ class Copier:
         return self._confirms.send(self.dead_route, copy)
 
     def _failed(self, error: Exception, delayed: bool) -> None:
+        if not self.can_requeue(delayed=delayed):
+            # It was on its way when another was barred, which has said why.
+            return
         if isinstance(error, AccessDenied | PublishTimeout):
             self._barred_until[delayed] = self._now() + BARRED_FOR
         self._log.warn(

@@ -70,7 +70,8 @@ class Quarantine:
                 self._recopy(delivery, record, 0)
                 self._isolate()
             elif finding is Finding.RECOPY:
-                self._recopy(delivery, record, record.alone and settler.backoff(record.alone))
+                has_died = record.alone and delivery.crashes()
+                self._recopy(delivery, record, has_died and settler.backoff(record.alone))
             elif finding is Finding.RUN_ALONE:
                 self._excuse(delivery)
                 self._waiting.append((delivery, True))

@@ -48,7 +48,8 @@ def examine(
     cap = policy.max_attempts or policy.source.redrive_after
     if before.crashes >= SUSPECT_AFTER:
         if not new:
-            return Finding.RUN_ALONE, before
+            # On some queues, a death would not show on one that has been through a delay.
+            return Finding.RECOPY if can_copy and delivery.is_worn() else Finding.RUN_ALONE, before
         record = Record(before.crashes + new, before.alone + may_blame)
         is_spent = cap is not None and delivery.copied_attempts() + record.crashes >= cap
         if is_spent and record.alone >= CONDEMNED_AFTER:
@@ -57,10 +58,11 @@ def examine(
 
     record = Record(before.crashes + new)
     since = max(SUSPECT_AFTER, _innocent_returns(policy, delivery, hands_back))
+    if can_copy and (record.crashes >= since or delivery.is_worn()):
+        # Or two lost connections would have every long job wait for the others, and run alone.
+        return Finding.RECOPY, record if may_blame else before
     if record.crashes < since:
-        return Finding.RECOPY if can_copy and delivery.is_worn() else Finding.RUN, record
-    if can_copy:
-        return Finding.RECOPY, record
+        return Finding.RUN, record
     # With no copy to carry a record, each return since it first ran alone is a death.
     record = Record(record.crashes, int(record.crashes - since))
     is_spent = cap is not None and delivery.attempt > cap
