@@ -8,7 +8,7 @@ from twisted.internet.defer import Deferred
 from tests.amqp.cases import RabbitCase, app_reading
 from tests.amqp.wire import DATA, section
 from twisted_stream import AccessDenied, Outcome
-from twisted_stream.amqp import AmqpBroker
+from twisted_stream.amqp import AmqpBroker, probation
 from twisted_stream.plumbing.waiting import Latch
 
 PAST_THE_LIMIT = 24
@@ -81,6 +81,7 @@ class AttemptTests(RabbitCase):
         self.assertEqual({c.payload: c.attempt for c in calls}, {"a": 1, "b": 1, "c": 1})
 
     async def test_repeated_lost_connections_lose_nothing_to_the_default_limit(self):
+        self.patch(probation, "HEALTHY_SPELL", 0)
         queue = self.make_queue("quorum", credit=50)
         self.rabbit.send(queue.name, ["a"])
         options = {"concurrency": 50, "service": {"shutdown_timeout": 0}}
@@ -104,7 +105,7 @@ class AttemptTests(RabbitCase):
         await self.until(lambda: "a retry copy failed" in self.log)
         await self.leaves(probe, queue, 2)
 
-    async def test_reader_without_write_permission_hands_back_and_says_so(self):
+    async def test_reader_without_write_permission_retries_in_place_and_says_so(self):
         user, queue, closed = f"reader-{uuid4().hex[:8]}", self.make_queue(), self.make_queue()
         self.rabbit.ctl("add_user", user, "s3cret")
         self.rabbit.ctl("set_permissions", user, "^$", "^$", f"^{queue.name}$")
@@ -118,6 +119,6 @@ class AttemptTests(RabbitCase):
         await self.called(probe, 3)
         await self.failure(probe.service.publish(queue, "b"), AccessDenied)
         await self.leaves(probe, queue, 0)
-        self.assertEqual(self.log.count("retry copies are not permitted"), 1)
+        self.assertEqual(self.log.count("a retry copy failed, so retries wait in this process"), 1)
         error = await self.refusal_to_start(app_reading(closed), AccessDenied, login())
         self.assertIn(closed.name, str(error))

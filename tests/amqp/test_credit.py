@@ -3,8 +3,9 @@
 from twisted.internet.defer import Deferred, gatherResults
 
 from tests.amqp.cases import EmbeddedCase, RabbitCase
+from tests.support.windows import skip_slow_start
 from twisted_stream import App, Context, Outcome, PublishTimeout, Refused
-from twisted_stream.amqp import DEFAULT_CREDIT, AmqpAddress, Settle
+from twisted_stream.amqp import DEFAULT_CREDIT, AmqpAddress, AmqpBroker, Settle
 from twisted_stream.plumbing.waiting import Latch
 from twisted_stream.testing.conformance_harness import numbered
 
@@ -18,12 +19,14 @@ class CreditTests(RabbitCase):
         self.assertEqual(self.depth(queue), expected)
 
     async def test_busy_handler_holds_the_default_credit(self):
+        skip_slow_start(self)
         queue = self.make_queue(credit=None)
         self.rabbit.send(queue.name, numbered(1000))
         await self.consume(queue, lambda *_: Deferred(), service=ABRUPT)
         await self.assert_ready_settles_at(queue, 1000 - DEFAULT_CREDIT)
 
     async def test_credit_is_topped_up_when_half_is_settled(self):
+        skip_slow_start(self)
         queue, gates = self.make_queue(credit=10), [Latch() for _ in range(6)]
         self.rabbit.send(queue.name, numbered(30))
         await self.consume(queue, lambda text, _: gates[int(text)].wait(), service=ABRUPT)
@@ -66,10 +69,11 @@ class CreditTests(RabbitCase):
         await self.until(lambda: len(seen) > 10_000)
         self.assertEqual(seen, ["held", *numbered(10_000)])
 
-    async def test_delayed_retries_hold_no_credit(self):
+    async def test_retries_that_wait_in_the_process_hold_no_credit(self):
         queue = self.make_queue(credit=2)
         self.rabbit.send(queue.name, numbered(50))
-        probe = await self.consume(queue, lambda *_: Outcome.retry_after(600))
+        broker = AmqpBroker(self.rabbit.url, delay_queues=False)
+        probe = await self.consume(queue, lambda *_: Outcome.retry_after(600), broker=broker)
         await self.called(probe, 50)
         await self.leaves(probe, queue, 50)
 
@@ -88,6 +92,7 @@ class CreditTests(RabbitCase):
             self.assertEqual(sorted(probe.payloads), numbered(300))
 
     async def test_at_most_once_is_bounded_by_credit_and_a_stop_handles_what_came(self):
+        skip_slow_start(self)
         queue, gate = self.make_queue(credit=10, settle=Settle.AT_MOST_ONCE), Latch()
         self.rabbit.send(queue.name, numbered(30))
         probe = await self.consume(queue, lambda *_: gate.wait())

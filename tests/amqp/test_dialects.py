@@ -5,7 +5,7 @@ from proton import Message, symbol
 from tests.amqp.cases import ArtemisCase, EmbeddedCase, RabbitCase
 from tests.amqp.wire import decoded
 from tests.support.servers import LOOPBACK
-from twisted_stream import Outcome, Refused
+from twisted_stream import DISCARD, Outcome, Refused
 from twisted_stream.amqp import AmqpAddress, AmqpBroker
 from twisted_stream.embedded.amqp import connection
 from twisted_stream.embedded.amqp import server as server_module
@@ -83,7 +83,8 @@ class RabbitTests(RabbitCase):
     async def test_queue_s_facts_are_read_again_at_each_attach(self):
         # A classic queue counts no attempts, so the old queue's facts would retry for ever.
         queue = self.make_queue("quorum")
-        probe = await self.consume(queue, lambda *_: Outcome.retry(), max_attempts=3)
+        options = {"max_attempts": 3, "dead_letter": DISCARD}
+        probe = await self.consume(queue, lambda *_: Outcome.retry(), **options)
         self.rabbit.delete(queue.name)
         self.rabbit.declare(queue.name, "classic")
         self.rabbit.send(queue.name, ["a"])

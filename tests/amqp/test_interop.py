@@ -165,12 +165,13 @@ class CopyTests(RabbitCase):
     async def test_retry_copy_keeps_the_message_and_carries_a_decimal_count(self):
         queue = self.make_queue()
         self.rabbit.send(queue.name, [self.original()])
-        probe = await self.consume(queue, lambda *_: Outcome.retry_after(600), bytes)
+        probe = await self.consume(queue, lambda *_: Outcome.retry_after(2), bytes)
         await self.called(probe, 1)
         await probe.service.stopService()
         [copy] = await self.receive(queue)
         self.assert_is_the_original(copy)
-        self.assertEqual((copy.ttl, copy.properties["x-ruststream-retry-count"]), (600, "1"))
+        self.assertEqual(copy.properties["x-ruststream-retry-count"], "1")
+        self.assertApproximates(copy.expiry_time, probe.calls[0].at + 600, 5)
 
     async def test_dead_letter_keeps_its_body_sections_byte_for_byte(self):
         queue, dead = self.make_queue(), self.make_queue()

@@ -1,6 +1,7 @@
 from twisted.trial.unittest import TestCase
 
 from tests.conformance.rigs import OnRabbitMq
+from twisted_stream import BROKER
 from twisted_stream.testing.conformance import BrokerConformance
 
 
@@ -10,6 +11,11 @@ class ClassicQueueTests(OnRabbitMq, BrokerConformance, TestCase):
 
 class QuorumQueueTests(OnRabbitMq, BrokerConformance, TestCase):
     queue_type = "quorum"
+
+    @property
+    def _in_order(self):
+        # Otherwise an order is refused on a queue whose limit discards.
+        return {**super()._in_order, "dead_letter": BROKER}
 
 
 class UnlimitedQuorumQueueTests(OnRabbitMq, BrokerConformance, TestCase):

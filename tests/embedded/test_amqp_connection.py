@@ -5,6 +5,7 @@ from twisted.trial.unittest import TestCase
 
 from tests.embedded.amqp_client import BrokerTestCase, Client, bodies
 from tests.embedded.test_memory import Recorder
+from twisted_stream.amqp.dialects.artemis import PLAIN_ROUTES
 from twisted_stream.embedded.amqp import AmqpServer
 
 SASL_HEADER = b"AMQP\x03\x01\x00\x00"
@@ -16,7 +17,7 @@ class ConnectionTests(BrokerTestCase):
             connection = self.connect(mechanism=mechanism).connection
             self.assertEqual(connection.remote_properties, {"product": "apache-activemq-artemis"})
             offered = list(connection.remote_offered_capabilities)
-            self.assertEqual(offered, ["SHARED-SUBS", "DELAYED_DELIVERY"])
+            self.assertEqual(offered, ["SHARED-SUBS", "DELAYED_DELIVERY", PLAIN_ROUTES])
 
     def test_handshake_may_arrive_byte_by_byte(self):
         client = self.join(Client(self.clock, mechanism="PLAIN"))
