@@ -43,6 +43,7 @@ class StatusTests(SynchronousTestCase):
             "subscribers": {"pick": None},
             "paused": [],
             "holding_back": {},
+            "resources": {},
         }
         self.assertEqual(
             get_json(root, "readyz"), (200, {"ready": True, "phase": "running", **expected})

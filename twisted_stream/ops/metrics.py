@@ -61,6 +61,11 @@ class Metrics(Collector):
             for name, problem in problems.items():
                 up.add_metric([name], problem is None)
             yield up
+        for name, resource in self._host.resources.items():
+            is_up = status.resources[name] is None
+            yield GaugeMetricFamily(f"{_PREFIX}{name}_up", "0 while it is down.", is_up)
+            for gauge, text, value in resource.gauges():
+                yield GaugeMetricFamily(_PREFIX + gauge, text, value)
 
     def _handling(self) -> Iterator[Metric]:
         outcomes = _counter("messages", "Attempts, by their outcome.", "subscriber", "outcome")

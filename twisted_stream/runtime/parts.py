@@ -1,9 +1,9 @@
 """What a service lends to its consumers, its hooks and its plug-ins."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from random import Random
-from typing import Any
+from typing import Any, Protocol
 
 from twisted.internet.defer import DeferredLock
 
@@ -17,6 +17,25 @@ from twisted_stream.runtime.publish.confirms import Confirms
 Handler = Callable[..., Any]
 HandlerWrapper = Callable[[Subscriber, Handler], Handler]
 Observer = Callable[[Handled], None]
+
+
+class Resource(Protocol):
+    """What a plug-in runs beside the brokers, such as a database."""
+
+    def open(self) -> Awaitable[None]:
+        """Before the hooks and the brokers. Waits out an outage, until cancelled."""
+
+    def start(self) -> None:
+        """Publishing works from now on."""
+
+    def close(self, deadline: float) -> Awaitable[None]:
+        """In any state: after the handlers, and before the brokers."""
+
+    def problem(self) -> str | None:
+        """Why it cannot be used at present, if so. The service is then not ready."""
+
+    def gauges(self) -> Iterable[tuple[str, str, float]]:
+        """Its metrics: a name, a line of help and a value."""
 
 
 @dataclass
@@ -37,6 +56,7 @@ class ServiceParts:
     """Held by the subscription that runs a suspect."""
     gates: dict[object, Any] = field(default_factory=dict)
     """For each ``Rate`` and ``Breaker``, its state in this service."""
+    resources: dict[str, Resource] = field(default_factory=dict)
     middleware: list[Middleware] = field(default_factory=list)
     publish_middleware: list[PublishMiddleware] = field(default_factory=list)
     handler_wrappers: list[HandlerWrapper] = field(default_factory=list)

@@ -10,7 +10,7 @@ from twisted_stream.runtime.bindings import Binding
 from twisted_stream.runtime.consume.consumer import Consumer
 from twisted_stream.runtime.destinations import Place, Redirect, SenderWrapper
 from twisted_stream.runtime.executors import Executors
-from twisted_stream.runtime.parts import HandlerWrapper, Observer, ServiceParts
+from twisted_stream.runtime.parts import HandlerWrapper, Observer, Resource, ServiceParts
 from twisted_stream.runtime.stats import Histogram
 from twisted_stream.runtime.watchdog import Watchdog
 
@@ -32,6 +32,7 @@ class Plugin:
     """Given a destination and the broker of whoever names it, returns the two to look up."""
     executors: Executors | None = None
     """In place of real threads and the reactor's asyncio loop."""
+    resource: Resource | None = None
 
 
 class PluginHost:
@@ -48,6 +49,8 @@ class PluginHost:
         self.destinations = parts.destinations
         self.confirms = parts.confirms
         self.fail = parts.fail
+        self.random = parts.random
+        self.resources: Mapping[str, Resource] = parts.resources
         self.bindings: Mapping[str, Binding] = {k: it.binding for k, it in consumers.items()}
         self.stats = {name: consumer.stats for name, consumer in consumers.items()}
         self.publications = publications
@@ -61,6 +64,10 @@ class PluginHost:
     @property
     def reactor_lag(self) -> float:
         return self._watchdog.lag
+
+    @property
+    def executors(self) -> Executors:
+        return self._parts.executors
 
     def is_breaker_open(self, subscriber: str) -> bool:
         circuit = self._parts.gates.get(self.bindings[subscriber].subscriber.options["breaker"])
@@ -93,6 +100,8 @@ class PluginHost:
         parts.destinations.sender_wrappers += filter(None, [plugin.wrap_sender])
         parts.destinations.redirects += filter(None, [plugin.redirect])
         parts.executors = plugin.executors or parts.executors
+        if plugin.resource is not None:
+            parts.resources[plugin.name] = plugin.resource
 
     def add_broker(self, name: str, broker: IBroker) -> None:
         """One more broker, which runs if the others do. Stopping it falls to the service."""

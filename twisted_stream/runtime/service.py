@@ -55,10 +55,12 @@ class Status:
     paused: tuple[str, ...]
     holding_back: Mapping[str, str]
     """Why a subscription that is in order holds its calls back, as for an open breaker."""
+    resources: Mapping[str, str | None]
+    """What is wrong with each plug-in's resource, such as the database, or ``None``."""
 
     @property
     def ready(self) -> bool:
-        problems = [*self.brokers.values(), *self.subscribers.values()]
+        problems = [*self.brokers.values(), *self.subscribers.values(), *self.resources.values()]
         return self.phase == "running" and not any(problems)
 
 
@@ -143,6 +145,7 @@ class StreamService(MultiService):
             {name: consumer.problem() for name, consumer in self._consumers.items()},
             tuple(name for name, consumer in self._consumers.items() if consumer.paused),
             present({name: it.holding_back() for name, it in self._consumers.items()}),
+            {name: it.problem() for name, it in self._parts.resources.items()},
         )
 
     def publish(
@@ -233,6 +236,8 @@ class StreamService(MultiService):
 
     async def _start(self) -> None:
         self._parts.executors.adopt_thread()
+        for resource in self._parts.resources.values():
+            await resource.open()
         if self._parts.state is _FROM_HOOKS:
             states = await self._hooks.start(self.app.on_startup)
             if len(states) > 1:
@@ -258,6 +263,8 @@ class StreamService(MultiService):
         self._phase = "running"
         self._has_run = True
         self._parts.confirms.open()
+        for resource in self._parts.resources.values():
+            resource.start()
         for consumer in self._consumers.values():
             consumer.startService()
         _announcing.set(self)
@@ -302,6 +309,8 @@ class StreamService(MultiService):
         if self._has_run:
             await self._hooks.stop(self.app.on_shutdown, deadline)
         await finishing
+        for resource in self._parts.resources.values():
+            await resource.close(max(deadline, reactor.seconds() + LEAST_TIME))
         await within(reactor, max(LEAST_TIME, deadline - reactor.seconds()), confirms.emptied())
         await deferLater(reactor, 0)
         self._requests.close()

@@ -137,6 +137,13 @@ def checked_for_batch(options: PublishOptions) -> PublishOptions:
     return {**options, "headers": {**headers}} if headers else options
 
 
+def encoded(codec: Codec, payload: Any, options: PublishOptions) -> Outgoing:
+    """The message that a publish would send, for what sends it later."""
+    message = Outgoing(*encode(options.get("codec") or codec, payload))
+    _apply(options, message)
+    return message
+
+
 def _call(middleware: PublishMiddleware, call_next: Any, publication: Publication) -> Any:
     return middleware(publication, call_next)
 
