@@ -41,6 +41,7 @@ PLUG_IN_API = {
         "runtime.stats",
         # `check` tries the options against a source, with no service running.
         "runtime.consume.policy",
+        "runtime.sharing",
     )
 }
 

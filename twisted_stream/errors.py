@@ -17,6 +17,10 @@ class DecodeError(StreamError):
     """A body is not a value of the type that was asked for."""
 
 
+class Ignored(DecodeError):
+    """An envelope holds nothing for a handler, so its message is logged and acked."""
+
+
 class EncodeError(StreamError):
     """A payload cannot be written by the codec."""
 

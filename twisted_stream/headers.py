@@ -3,6 +3,7 @@
 from typing import Any
 
 CONTENT_TYPE = "content-type"
+CONTENT_ENCODING = "content-encoding"
 MESSAGE_ID = "message-id"
 CORRELATION_ID = "correlation-id"
 REPLY_TO = "reply-to"

@@ -18,9 +18,11 @@ from twisted_stream import (
     FAIL_FAST,
     App,
     Backoff,
+    Breaker,
     Json,
     MessagePack,
     Outcome,
+    Rate,
     StreamService,
 )
 from twisted_stream.amqp import AmqpAddress, AmqpBroker
@@ -278,10 +280,20 @@ class PayloadTests(DocumentCase):
         self.assertEqual(self.accepts("handler", *cats), [True, False])
         self.assertEqual(self.accepts("send_r", *({"cat": cat} for cat in cats)), [False, True])
 
+    def test_conditions_a_rate_and_a_breaker_are_described(self):
+        limits = {"rate": Rate(5, per=2), "breaker": Breaker(3, on=OSError)}
+        self.app.include(taking(Order), "q", when={"type": {"b", "a"}}, **limits)
+        operation = self.build()["operations"]["handler"]
+        self.assertEqual(operation["x-when"], {"type": ["a", "b"]})
+        self.assertEqual(operation["x-retry-policy"]["rate"], {"count": 5, "per": 2})
+        self.assertEqual(operation["x-retry-policy"]["breaker"], {"after": 3, "on": ["OSError"]})
+
     def test_classes_of_one_name_keep_their_own_schemas(self):
         for name, kind in (("a", int), ("b", str), ("c", str)):
             item = make_dataclass("Item", [("id", kind)])
-            self.app.include(taking(make_dataclass("Box", [("item", item)])), "q", name=name)
+            self.app.include(
+                taking(make_dataclass("Box", [("item", item)])), "q", name=name, when={"type": name}
+            )
         schemas = self.build()["components"]["schemas"]
         boxes = [{"item": {"id": 1}}, {"item": {"id": "x"}}]
         self.assertEqual(self.accepts("a", *boxes), [True, False])
@@ -290,7 +302,7 @@ class PayloadTests(DocumentCase):
 
     def test_content_types_follow_the_codec_except_for_text_and_bytes(self):
         for kind in (Order, str, bytes):
-            self.app.include(taking(kind), "q", name=kind.__name__, codec=MessagePack())
+            self.app.include(taking(kind), kind.__name__, name=kind.__name__, codec=MessagePack())
         self.build()
         self.assertEqual(
             [self.message(name)["contentType"] for name in ("Order", "str", "bytes")],

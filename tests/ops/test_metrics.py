@@ -6,7 +6,7 @@ from twisted.internet.task import deferLater
 from twisted.trial.unittest import SynchronousTestCase
 
 from tests.ops.clocked import Clocked, get
-from twisted_stream import App, Outcome, Refused
+from twisted_stream import App, Breaker, Outcome, Rate, Refused
 from twisted_stream.aws import SqsQueue
 from twisted_stream.embedded import EmbeddedSqsBroker
 from twisted_stream.ops import status_resource
@@ -89,6 +89,18 @@ class MetricsTests(SynchronousTestCase):
         for number in (0, 1, 1):
             run.publish("jobs", number)
         self.assertEqual([run.value(g) for g in ("in_flight", "parked", "capacity")], [2, 1, 5])
+
+    def test_a_breaker_and_a_rate_show(self):
+        def work(number: int):
+            raise OSError
+
+        run = Scraped(self, work, breaker=Breaker(2, on=OSError), rate=Rate(1, per=0.5))
+        for number in range(3):
+            run.publish("jobs", number)
+        self.assertEqual([run.value("breaker_open"), run.value("rate_waits_total")], [1, 1])
+        self.assertEqual(run.value("messages_total", outcome="defer"), 1)
+        self.assertEqual(len(self.flushLoggedErrors(OSError)), 2)
+        run.service.pause("work")
 
     def test_publishes_are_counted_by_result(self):
         run = Scraped(self, ack)

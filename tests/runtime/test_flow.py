@@ -6,7 +6,7 @@ from tests.runtime.kinds import Job, Kit, ids, jobs, on_both_kinds
 from twisted_stream import ConfigError, Context, Outcome
 from twisted_stream.amqp import AmqpAddress
 from twisted_stream.aws import SqsQueue
-from twisted_stream.runtime.consume import pipeline
+from twisted_stream.runtime.consume import window
 
 
 def ack(job: Job):
@@ -116,7 +116,7 @@ class Flow(Kit):
         self.assertIn('"wrok"; there are: work', str(error))
 
     def test_dead_letters_that_cannot_be_sent_pause_intake_and_lose_nothing(self):
-        self.patch(pipeline, "MAX_PARKED", 20)
+        self.patch(window, "MAX_PARKED", 20)
         self.mount(lambda job: Outcome.drop(), self.small_queue(), dead_letter="dead")
         t = self.start()
         t.fail_next_publish("dead", times=100)

@@ -82,6 +82,10 @@ class AmqpAddress(Address):
         return self.routing == "topic"
 
     @property
+    def selection(self) -> str | None:
+        return self.selector
+
+    @property
     def subscription_name(self) -> str | None:
         return self.subscription
 

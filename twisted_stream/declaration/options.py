@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypedDict, get_type_hints
 from twisted_stream.backoff import Backoff
 from twisted_stream.codecs import JSON, Codec
 from twisted_stream.context import Middleware, PublishMiddleware, SettleHook
+from twisted_stream.declaration.matching import conditions_of
 from twisted_stream.declaration.tables import BackoffTable, BreakerTable, RateTable
 from twisted_stream.errors import ConfigError
 from twisted_stream.interfaces import Destination
@@ -72,6 +73,7 @@ _CHAIN = Rule(default=(), adds_up=True)
 class Options(TypedDict, total=False):
     """What a handler is mounted with. A router or an app takes the same, as defaults."""
 
+    when: Annotated[Mapping[str, Any] | None, Rule(conditions_of)]
     concurrency: Annotated[int | None, _COUNT]
     threads: Annotated[int | None, _COUNT]
     asyncio: Annotated[bool, Rule(default=False)]

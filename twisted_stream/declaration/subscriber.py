@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from twisted_stream.codecs import decoder_for
+from twisted_stream.declaration.matching import conditions_of
 from twisted_stream.declaration.options import RULES, completed
 from twisted_stream.declaration.signature import Signature
 from twisted_stream.errors import ConfigError
@@ -36,6 +37,8 @@ class Subscriber:
             self.slots = self.options["threads"] or self.options["concurrency"] or 1
             self.capacity = self.slots * self.batch_size
             """How many messages its calls take at once."""
+            when = self.options["when"]
+            self.conditions = {} if when is None else conditions_of("when", when)
             self._check_execution()
             self._check_addresses()
             self.signature = Signature.of(handler, batched=self.batched)

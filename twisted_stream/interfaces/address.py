@@ -61,6 +61,11 @@ class Address:
         return None
 
     @property
+    def selection(self) -> str | None:
+        """What the broker picks this reader's messages by, if it gives it only some."""
+        return None
+
+    @property
     def subscribed_topics(self) -> "tuple[Address, ...]":
         """The topics that a start subscribes this queue to."""
         return ()

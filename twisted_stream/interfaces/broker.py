@@ -77,7 +77,7 @@ class IRecipient(Interface):
         """Take deliveries, in the broker's order. Some may be settled before this returns.
 
         ``fresh`` spares a look at each: it promises that none has been delivered before, has an
-        expiry, or has a header that begins with ``headers.KIT_PREFIX``.
+        expiry or a ``remote_size``, or has a header that begins with ``headers.KIT_PREFIX``.
         """
 
     def adapt(capabilities: Capabilities) -> None:

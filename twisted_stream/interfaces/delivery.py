@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from twisted.internet.defer import Deferred
+
 from twisted_stream.headers import RETRY_COUNT, read_count
 from twisted_stream.message import Headers, Message
 
@@ -23,12 +25,19 @@ class Delivery(Message):
     stable_id: str | None = None
     """Names this very message across redeliveries, for deduplicating what derives from it."""
 
+    remote_size: int | None = None
+    """Set if the body only points to the payload: about how many bytes ``fetch`` will bring."""
+
     # The runtime's notes.
     reruns = 0
     due = 0.0
     payload: Any = None
     """A broker that knows a body to be no payload puts a ``DecodeError`` here."""
     lane: Any = None
+    handler: Any = None
+    opened: Message | None = None
+    """What the handler reads, where that had to be fetched or unpacked. Copies do not use it."""
+    opened_size = 0
 
     @property
     def attempt(self) -> int:
@@ -59,6 +68,13 @@ class Delivery(Message):
         """Whether the delivery that follows ``retry`` will show a higher attempt."""
         return True
 
+    def fetch(self) -> Deferred[Message]:
+        """The payload that the body points to, with its headers. Can be cancelled.
+
+        Fails with ``DecodeError`` if it can never be had, and otherwise with ``BrokerError``.
+        """
+        raise NotImplementedError
+
     def accept(self) -> None:
         """Remove the message."""
         raise NotImplementedError
@@ -85,10 +101,11 @@ class ReceivedMessage(Message):
 
     def __init__(self, delivery: Message) -> None:
         self._delivery = delivery
-        self.body = delivery.body
+        self._content: Message = getattr(delivery, "opened", None) or delivery
+        self.body = self._content.body
 
     def header(self, name: str) -> Any:
-        return self._delivery.header(name)
+        return self._content.header(name)
 
     @property
     def id(self) -> str | None:
@@ -108,7 +125,7 @@ class ReceivedMessage(Message):
 
     def _read_headers(self) -> Headers:
         # A copy, so that what a handler does to it reaches no retry or dead letter.
-        return dict(self._delivery.headers)
+        return dict(self._content.headers)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ReceivedMessage) and other._delivery is self._delivery

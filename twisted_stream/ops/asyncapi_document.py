@@ -65,6 +65,7 @@ class _Document:
             "description": inspect.getdoc(getattr(subscriber.handler, "func", subscriber.handler)),
             **self._carrying(channel, payload_types, subscriber.options["codec"], "validation"),
             "reply": self._reply(binding),
+            "x-when": {name: sorted(it) for name, it in subscriber.conditions.items()} or None,
             "x-retry-policy": _retry_policy(binding),
         }
         _add(self.operations, subscriber.name, present(operation))

@@ -1,5 +1,6 @@
 """What a service lends to its consumers, its hooks and its plug-ins."""
 
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from random import Random
@@ -13,6 +14,7 @@ from twisted_stream.declaration.subscriber import Subscriber
 from twisted_stream.runtime.destinations import Destinations
 from twisted_stream.runtime.executors import Executors
 from twisted_stream.runtime.publish.confirms import Confirms
+from twisted_stream.runtime.stats import Stats
 
 Handler = Callable[..., Any]
 HandlerWrapper = Callable[[Subscriber, Handler], Handler]
@@ -52,6 +54,8 @@ class ServiceParts:
     """Stops the service for good."""
     state: Any
     stop_timeout: float
+    stats: defaultdict[str, Stats] = field(default_factory=lambda: defaultdict(Stats))
+    """By subscriber."""
     isolation_lock: DeferredLock = field(default_factory=DeferredLock)
     """Held by the subscription that runs a suspect."""
     gates: dict[object, Any] = field(default_factory=dict)

@@ -41,7 +41,7 @@ class PluginHost:
     def __init__(
         self,
         parts: ServiceParts,
-        consumers: Mapping[str, Consumer],
+        consumers: Sequence[Consumer],
         publications: Sequence[Place],
         watchdog: Watchdog,
     ) -> None:
@@ -51,8 +51,10 @@ class PluginHost:
         self.fail = parts.fail
         self.random = parts.random
         self.resources: Mapping[str, Resource] = parts.resources
-        self.bindings: Mapping[str, Binding] = {k: it.binding for k, it in consumers.items()}
-        self.stats = {name: consumer.stats for name, consumer in consumers.items()}
+        self.bindings: Mapping[str, Binding] = {
+            it.name: it for each in consumers for it in each.bindings
+        }
+        self.stats = {name: parts.stats[name] for name in self.bindings}
         self.publications = publications
         """What ``app.publishes`` declares, in its order."""
         self.accepts_plugins = True
@@ -114,5 +116,5 @@ class PluginHost:
 
     def abandon(self) -> None:
         """For a simulated crash: cancel every call, and tell no hook or observer of anything."""
-        for consumer in self._consumers.values():
+        for consumer in self._consumers:
             consumer.abandon()

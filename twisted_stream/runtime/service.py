@@ -23,7 +23,7 @@ from twisted_stream.app import App
 from twisted_stream.context import PublishOptions
 from twisted_stream.errors import BrokerError, ConfigError, ServiceStopped
 from twisted_stream.interfaces import Destination, IBroker
-from twisted_stream.plumbing.values import Duration, listed_payloads, present, seconds
+from twisted_stream.plumbing.values import Duration, listed_payloads, seconds
 from twisted_stream.plumbing.waiting import Latch, together, within
 from twisted_stream.runtime.bindings import bind_all, no_such_subscriber
 from twisted_stream.runtime.consume.consumer import Consumer
@@ -35,6 +35,7 @@ from twisted_stream.runtime.plugins import PluginHost
 from twisted_stream.runtime.publish.confirms import Confirms, Receipt
 from twisted_stream.runtime.publish.publisher import Publishing
 from twisted_stream.runtime.publish.requests import Requests
+from twisted_stream.runtime.sharing import subscriptions_of
 from twisted_stream.runtime.watchdog import Watchdog
 
 T = TypeVar("T")
@@ -117,8 +118,9 @@ class StreamService(MultiService):
             broker.bind(reactor, random)
             broker.setServiceParent(self)  # type: ignore[no-untyped-call]
         bindings = bind_all(app, destinations, tuning or {}).values()
-        self._consumers = {each.name: Consumer(parts, each) for each in bindings}
-        for consumer in self._consumers.values():
+        self._consumers = [Consumer(parts, each) for each in subscriptions_of(bindings)]
+        self._by_subscriber = {it.name: each for each in self._consumers for it in each.bindings}
+        for consumer in self._consumers:
             consumer.setServiceParent(self)  # type: ignore[no-untyped-call]
         publications = [destinations.locate(each.destination) for each in app.publications]
         self._published_to = [*publications, *(it.reply_to for it in bindings if it.reply_to)]
@@ -142,9 +144,9 @@ class StreamService(MultiService):
         return Status(
             self._phase,
             {name: broker.problem() for name, broker in self.brokers.items()},
-            {name: consumer.problem() for name, consumer in self._consumers.items()},
-            tuple(name for name, consumer in self._consumers.items() if consumer.paused),
-            present({name: it.holding_back() for name, it in self._consumers.items()}),
+            {name: consumer.problem() for name, consumer in self._by_subscriber.items()},
+            tuple(name for name, consumer in self._by_subscriber.items() if consumer.paused),
+            {name: why for each in self._consumers for name, why in each.holding_back().items()},
             {name: it.problem() for name, it in self._parts.resources.items()},
         )
 
@@ -250,10 +252,8 @@ class StreamService(MultiService):
         await together(self._reach(name) for name in self.brokers)
         # What creates a queue goes first, since the rest may read it or publish to it.
         for creating in (True, False):
-            consumers = self._consumers.values()
-            await together(
-                c.open() for c in consumers if c.binding.source.address.create == creating
-            )
+            consumers = self._consumers
+            await together(c.open() for c in consumers if c.source.address.create == creating)
             await together(
                 self._parts.destinations.prepare(place)
                 for place in self._published_to
@@ -265,7 +265,7 @@ class StreamService(MultiService):
         self._parts.confirms.open()
         for resource in self._parts.resources.values():
             resource.start()
-        for consumer in self._consumers.values():
+        for consumer in self._consumers:
             consumer.startService()
         _announcing.set(self)
         await self._hooks.start(self.app.after_startup)
@@ -303,9 +303,9 @@ class StreamService(MultiService):
         deadline = reactor.seconds() + self._shutdown_timeout
         if self._starting is not None:
             self._starting.cancel()
-        for consumer in self._consumers.values():
+        for consumer in self._consumers:
             consumer.begin_stop()
-        finishing = together(each.finish_stop(deadline) for each in self._consumers.values())
+        finishing = together(each.finish_stop(deadline) for each in self._consumers)
         if self._has_run:
             await self._hooks.stop(self.app.on_shutdown, deadline)
         await finishing
@@ -331,13 +331,13 @@ class StreamService(MultiService):
         self._stopped.set(None)
 
     def _other_children(self) -> list[IService]:
-        own = {*self.brokers.values(), *self._consumers.values()}
+        own = {*self.brokers.values(), *self._consumers}
         return [child for child in self if child not in own]
 
     def _consumer(self, name: str) -> Consumer:
-        if name not in self._consumers:
-            raise no_such_subscriber(name, self._consumers)
-        return self._consumers[name]
+        if name not in self._by_subscriber:
+            raise no_such_subscriber(name, self._by_subscriber)
+        return self._by_subscriber[name]
 
 
 def _log_fatal(failure: Failure) -> None:

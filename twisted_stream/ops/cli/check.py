@@ -21,6 +21,7 @@ from twisted_stream.runtime.bindings import Binding, bind
 from twisted_stream.runtime.consume.policy import IN_PLACE, Policy
 from twisted_stream.runtime.destinations import Place
 from twisted_stream.runtime.service import StreamService
+from twisted_stream.runtime.sharing import subscriptions_of
 
 Status = Literal["ok", "note", "problem"]
 Verdict = tuple[Status, str]
@@ -97,6 +98,10 @@ class _Check:
             except ConfigError as error:
                 detail = str(error).removeprefix(str(subscriber.mistake("")))
                 findings.append(Finding(f"subscriber {subscriber.name}", "problem", detail))
+        try:
+            subscriptions_of(bindings)
+        except ConfigError as error:
+            findings.append(Finding("shared sources", "problem", str(error)))
         for name in tuning:
             findings.append(Finding(f"[subscribers.{name}]", "problem", "no such subscriber"))
         return bindings
@@ -145,7 +150,9 @@ class _Check:
             await self._session.timely(kind.check_topic(broker, address), broker.problem)
             verdict = ("note", "not subscribed to, since that would create a queue")
         else:
-            subscription = broker.subscribe(address.existing(), Abstainer())
+            recipient = Abstainer()
+            recipient.max_attempts = binding.subscriber.options["max_attempts"]
+            subscription = broker.subscribe(address.existing(), recipient)
             try:
                 found = await self._session.timely(subscription.open(), subscription.problem)
             except NotFound:

@@ -1,15 +1,13 @@
 """Deciding which of the deliveries in line may start now."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
-from twisted_stream.declaration.subscriber import Subscriber
 from twisted_stream.interfaces import Delivery
 from twisted_stream.plumbing.waiting import Linger, Timer
 from twisted_stream.runtime.consume.dispatch import Dispatcher
-from twisted_stream.runtime.consume.gates import Circuit, Gate, Limiter
+from twisted_stream.runtime.consume.handlers import Handlers
 from twisted_stream.runtime.consume.ordering import KeyedLine, Line
-from twisted_stream.runtime.parts import ServiceParts
-from twisted_stream.runtime.stats import Stats
 
 TURN = 0.02
 """Handlers that never wait give the reactor a turn this often, for acks and heartbeats."""
@@ -22,39 +20,27 @@ class Admission:
 
     def __init__(
         self,
-        parts: ServiceParts,
-        subscriber: Subscriber,
+        reactor: Any,
+        handlers: Handlers,
         batch_wait: float,
         line: Line | KeyedLine,
         dispatcher: Dispatcher,
-        stats: Stats,
         on_due: Callable[[], None],
     ) -> None:
-        reactor, rate, breaker = (
-            parts.reactor,
-            subscriber.options["rate"],
-            subscriber.options["breaker"],
-        )
+        subscriber = handlers.lead.binding.subscriber
         self.open = False
         self.fills_batches = True
-        self.circuit: Circuit | None = None
-        self._limiter: Limiter | None = None
-        if breaker is not None:
-            self.circuit = parts.gates.setdefault(breaker, Circuit(reactor, breaker))
-        if rate is not None:
-            self._limiter = parts.gates.setdefault(rate, Limiter(reactor, rate))
-        self._gates: list[Gate] = [gate for gate in (self.circuit, self._limiter) if gate]
+        self.gates = None if handlers.is_shared else handlers.lead.gates
         self._now = reactor.seconds
         self._slots = subscriber.slots
         self._batched = subscriber.batched
         self._size = subscriber.batch_size
         self._batch_wait = batch_wait
         self._line = line
-        self._take = self._take_when_due if self._batched or self._gates else line.take
+        self._take = self._take_when_due if self._batched or self.gates else line.take
         self._running = dispatcher.running
         self._on_due = on_due
-        self._stats = stats
-        self._batch_is_due = self._is_held = False
+        self._batch_is_due = False
         self._probed: set[int] = set()
         self._batch_timer = Linger(reactor, self._batch_waited)
         self._lookahead = Timer(reactor, on_due)
@@ -88,15 +74,16 @@ class Admission:
 
     def narrowed(self, window: int, held: int) -> int:
         """The window, less what would only wait here for the rate or the breaker."""
-        waiting = self._line.runnable
-        if self.circuit is not None and self.circuit.cause:
+        assert self.gates is not None
+        waiting, limiter = self._line.runnable, self.gates.limiter
+        if self.gates.cause:
             # The failure may belong to the messages in hand, so once each is tried, fetch another.
             window = min(window, held + (len(self._probed) >= waiting and not self._running))
-        if self._limiter is not None:
-            wait = self._limiter.wait() - LOOKAHEAD
+        if limiter is not None:
+            wait = limiter.wait() - LOOKAHEAD
             if wait > 0 and self.open:
                 self._lookahead.ensure(max(wait, 0.001))
-            ahead = 0 if wait > 0 else self._limiter.per_second * self._size
+            ahead = 0 if wait > 0 else limiter.per_second * self._size
             window = min(window, held - waiting + ahead)
         return window
 
@@ -104,22 +91,16 @@ class Admission:
         self.open = False
         for timer in (self._batch_timer, self._lookahead, self._next_turn):
             timer.cancel()
-        for gate in self._gates:
-            gate.leave(self._on_due)
+        if self.gates is not None:
+            self.gates.leave(self._on_due)
 
     def _take_when_due(self, size: int) -> list[Delivery]:
-        is_probe = self.circuit is not None and self.circuit.cause is not None
+        is_probe = self.gates is not None and self.gates.cause is not None
         size = 1 if is_probe else size
         if self._line.runnable < (size if self.fills_batches and not self._batch_is_due else 1):
             return []
-        for gate in self._gates:
-            if not gate.admits(self._on_due):
-                self._stats.rate_waits += gate is self._limiter and not self._is_held
-                self._is_held = True
-                return []
-        self._is_held = False
-        for gate in self._gates:
-            gate.note_call()
+        if self.gates is not None and not self.gates.admit(self._on_due):
+            return []
         self._batch_is_due = False
         self._batch_timer.cancel()
         taken = self._line.take(size)

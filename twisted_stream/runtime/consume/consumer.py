@@ -5,7 +5,8 @@ new → opening → open → taking ⇄ (pausing → paused) → draining → fi
 A stop is allowed in every state. From those before ``taking`` it goes straight to ``closing``.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from enum import Enum, auto
 
 from twisted.application.service import Service
@@ -19,8 +20,8 @@ from twisted_stream.interfaces import Capabilities, Delivery, IRecipient, ISubsc
 from twisted_stream.plumbing.waiting import Latch, Timer, within
 from twisted_stream.runtime.bindings import Binding
 from twisted_stream.runtime.consume.pipeline import Pipeline
+from twisted_stream.runtime.consume.policy import Policy
 from twisted_stream.runtime.parts import ServiceParts
-from twisted_stream.runtime.stats import Stats
 
 _log = Logger("twisted_stream.runtime")
 
@@ -54,14 +55,18 @@ class Consumer(Service):
     _subscription: ISubscription | None = None
     _pipeline: Pipeline | None = None
 
-    def __init__(self, parts: ServiceParts, binding: Binding) -> None:
-        self.name: str = binding.name
-        self.binding = binding
-        self.capacity = binding.subscriber.capacity
-        self.max_attempts = binding.subscriber.options["max_attempts"]
-        self.dead_letter = binding.dead_letter.address if binding.dead_letter else None
-        self.wants_dead_letter_queue = binding.subscriber.options["dead_letter"] is None
-        self.stats = Stats()
+    def __init__(self, parts: ServiceParts, bindings: Sequence[Binding]) -> None:
+        caps = [each.subscriber.options["max_attempts"] for each in bindings]
+        self.name: str = bindings[0].name
+        self.bindings = bindings
+        self.source = bindings[0].source
+        self.capacity = bindings[0].subscriber.capacity
+        self.max_attempts = None if None in caps else max(filter(None, caps))
+        self.wants_dead_letter_queue = any(
+            it.subscriber.options["dead_letter"] is None for it in bindings
+        )
+        targets = [each.dead_letter.address for each in bindings if each.dead_letter]
+        self.dead_letter = targets[0] if targets and not self.wants_dead_letter_queue else None
         self.stop_timeout = parts.stop_timeout
         self.state = State.NEW
         self.paused = False
@@ -74,24 +79,27 @@ class Consumer(Service):
 
     async def open(self) -> None:
         """Check the addresses and the options against the broker, and take nothing yet."""
-        parts, binding = self._parts, self.binding
+        parts, source = self._parts, self.source
         if self.state is not State.NEW:
             return
         self.state = State.OPENING
-        try:
-            if binding.subscriber.options["asyncio"]:
-                parts.executors.event_loop()
-            if binding.dead_letter:
-                await parts.destinations.prepare(binding.dead_letter, "dead_letter: ")
-            broker = parts.destinations.brokers[binding.source.broker]
-            self._subscription = broker.subscribe(binding.source.address, self)
-            capabilities = await self._subscription.open()
+        for binding in self.bindings:
+            with _blaming(binding):
+                if binding.subscriber.options["asyncio"]:
+                    parts.executors.event_loop()
+                if binding.dead_letter:
+                    await parts.destinations.prepare(binding.dead_letter, "dead_letter: ")
+        with _blaming(self.bindings[0]):
+            broker = parts.destinations.brokers[source.broker]
+            self._subscription = broker.subscribe(source.address, self)
+            found = await self._subscription.open()
+        for binding in self.bindings:
+            with _blaming(binding):
+                Policy.of(binding.subscriber.options, found)
+        with _blaming(self.bindings[0]):
             self._pipeline = Pipeline(
-                parts, binding, capabilities, self.stats, self._progressed, self._hold_intake
+                parts, self.bindings, found, self._progressed, self._hold_intake
             )
-        except (ConfigError, BrokerError) as error:
-            error.args = binding.subscriber.mistake(error).args
-            raise
         self.state = State.OPEN
 
     def startService(self) -> None:
@@ -149,8 +157,8 @@ class Consumer(Service):
             return problem or "starting"
         return self._pipeline.problem()
 
-    def holding_back(self) -> str | None:
-        return None if self._pipeline is None else self._pipeline.holding_back()
+    def holding_back(self) -> dict[str, str]:
+        return {} if self._pipeline is None else self._pipeline.holding_back()
 
     def demand(self) -> tuple[int, int, int] | None:
         return None if self._pipeline is None else self._pipeline.demand()
@@ -164,7 +172,7 @@ class Consumer(Service):
 
     def adapt(self, capabilities: Capabilities) -> None:
         if self._pipeline is not None:
-            self._pipeline.settler.adapt(capabilities)
+            self._pipeline.adapt(capabilities)
 
     def lose(self, deliveries: Sequence[Delivery]) -> None:
         assert self._pipeline is not None
@@ -212,3 +220,12 @@ class Consumer(Service):
 
     def _misbehaved(self, failure: Failure) -> None:
         _log.failure("{subscriber}: its subscription failed to stop", failure, subscriber=self.name)
+
+
+@contextmanager
+def _blaming(binding: Binding) -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, BrokerError) as error:
+        error.args = binding.subscriber.mistake(error).args
+        raise

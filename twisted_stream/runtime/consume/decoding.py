@@ -1,17 +1,18 @@
-"""Giving each delivery its payload."""
+"""Giving each delivery its handler and its payload."""
 
 from collections.abc import Sequence
 
 from twisted_stream.codecs import decode_error
-from twisted_stream.codecs.payload_types import Decoder
 from twisted_stream.errors import DecodeError
 from twisted_stream.interfaces import Delivery
+from twisted_stream.runtime.consume.handlers import Handler, Handlers
 from twisted_stream.runtime.consume.policy import Unrun, is_undecodable
 
 
-def decode_all(deliveries: Sequence[Delivery], decode: Decoder) -> bool:
-    """Returns whether each has a payload. One that has none has an ``Unrun`` instead."""
+def decode_all(deliveries: Sequence[Delivery], handlers: Handlers) -> bool:
+    """Returns ``True`` if each is known to have a payload. One that has none has an ``Unrun``."""
     clean = True
+    decode = None if handlers.chooses else handlers.lead.decode
     for delivery in deliveries:
         if delivery.payload is not None:
             if type(delivery.payload) is DecodeError:
@@ -19,9 +20,10 @@ def decode_all(deliveries: Sequence[Delivery], decode: Decoder) -> bool:
             clean = False
             continue
         try:
-            delivery.payload = decode(delivery.body)
+            read = decode or _handler_for(delivery, handlers).decode
+            delivery.payload = read((delivery.opened or delivery).body)
         except BaseException as error:
-            delivery.payload = Unrun(_explained(error))
+            delivery.payload = unrun(error)
             clean = False
     return clean
 
@@ -33,8 +35,23 @@ def forget_payloads(deliveries: Sequence[Delivery]) -> None:
             delivery.payload = None
 
 
-def _explained(error: BaseException) -> BaseException:
-    if isinstance(error, Exception) and not isinstance(error, MemoryError):
-        return decode_error(error)
+def unrun(error: BaseException) -> Unrun:
+    """For what went wrong in reading a body."""
+    if isinstance(error, Exception) and not isinstance(error, DecodeError | MemoryError):
+        return Unrun(decode_error(error))
     # Neither a full memory nor an exit is a verdict on the body.
-    return error.with_traceback(None)
+    error.__context__ = None
+    return Unrun(error.with_traceback(None))
+
+
+def _handler_for(delivery: Delivery, handlers: Handlers) -> Handler:
+    if delivery.handler is None:
+        message = delivery.opened or delivery
+        if handlers.open is not None:
+            message = handlers.open(message)
+        delivery.handler = handlers.choose(message)
+        if delivery.handler is None:
+            raise DecodeError(handlers.describe_mismatch(message))
+        if message is not delivery:
+            delivery.opened = message
+    return handlers.of(delivery)

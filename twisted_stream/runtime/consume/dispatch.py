@@ -14,15 +14,11 @@ from twisted_stream.context import Context
 from twisted_stream.errors import HandlerTimeout
 from twisted_stream.interfaces import Delivery
 from twisted_stream.outcome import ACK, Outcome
-from twisted_stream.plumbing.values import seconds
 from twisted_stream.plumbing.waiting import Latch, Timer, within
-from twisted_stream.runtime.bindings import Binding
-from twisted_stream.runtime.consume.context_host import ContextHost, await_publishes
-from twisted_stream.runtime.consume.middleware import wrapped
+from twisted_stream.runtime.consume.context_host import await_publishes
+from twisted_stream.runtime.consume.handlers import Handler, Handlers
 from twisted_stream.runtime.consume.ordering import size_of
 from twisted_stream.runtime.consume.policy import Results, Unrun
-from twisted_stream.runtime.consume.reporting import Reporter
-from twisted_stream.runtime.parts import ServiceParts
 from twisted_stream.runtime.tasks import Task
 
 KEY_CLEANUP = 10
@@ -34,11 +30,14 @@ STOP_CLEANUP = 3
 class Job:
     """A handler call that did not end at once."""
 
-    __slots__ = ("cleaned", "ctx", "size", "started", "taken", "timer", "work")
+    __slots__ = ("cleaned", "ctx", "handler", "size", "started", "taken", "timer", "work")
 
-    def __init__(self, taken: list[Delivery], ctx: Context | None, started: float) -> None:
+    def __init__(
+        self, handler: Handler, taken: list[Delivery], ctx: Context | None, started: float
+    ) -> None:
+        self.handler = handler
         self.taken = taken
-        self.size = len(taken[0].body) if len(taken) == 1 else size_of(taken)
+        self.size = len(taken[0].body) + taken[0].opened_size if len(taken) == 1 else size_of(taken)
         self.ctx = ctx
         self.started = started
         self.work: Task | Deferred[Any] | None = None
@@ -47,40 +46,30 @@ class Job:
 
 
 class Dispatcher:
-    """Makes one subscriber's calls, and turns each into results.
+    """Makes one subscription's calls, and turns each into results.
 
     Those that ``call`` does not return go to ``settle``, and what is cancelled to ``hand_back``.
     """
 
     def __init__(
         self,
-        parts: ServiceParts,
-        binding: Binding,
-        reporter: Reporter,
-        ordered: bool,
+        reactor: Any,
+        handlers: Handlers,
         settle: Callable[[list[Delivery], Results], None],
         hand_back: Callable[[list[Delivery]], None],
         on_vacancy: Callable[[], None],
     ) -> None:
         self.running: dict[Job, None] = {}
         """The calls that hold a slot."""
-        self.bytes = 0
-        self.next_turn = Timer(parts.reactor, on_vacancy)
+        self.in_flight = self.bytes = 0
+        self.next_turn = Timer(reactor, on_vacancy)
         """While it is set, no call may start."""
-        options = binding.subscriber.options
-        threads, timeout = options["threads"], options["timeout"]
-        self._reactor = parts.reactor
-        self._now = parts.reactor.seconds
-        self._workers = parts.executors.workers(binding.name, threads) if threads else None
-        self._host = ContextHost(parts, binding, reporter.log)
-        self._call, self._takes_context = wrapped(
-            parts, binding.subscriber, self._host, self._workers
-        )
-        self._batched = binding.subscriber.batched
-        self._timeout = timeout and seconds("timeout", timeout)
-        self._reporter = reporter
-        self._stats = reporter.stats
-        self._ordered = ordered
+        self._reactor = reactor
+        self._now = reactor.seconds
+        self._lead = lead = handlers.lead
+        self._has_gates = handlers.is_shared and any(each.gates for each in handlers.all)
+        self._batched = lead.binding.subscriber.batched
+        self._ordered = lead.settler.policy.ordered
         self._settle = settle
         self._hand_back = hand_back
         self._on_vacancy = on_vacancy
@@ -92,23 +81,27 @@ class Dispatcher:
 
     def call(self, taken: list[Delivery]) -> Results | None:
         """Returns the results if the call ends at once, as most do, needing no job."""
-        payload = taken[0].payload
+        first = taken[0]
+        payload = first.payload
         if type(payload) is Unrun:
             return payload
+        handler: Handler = first.handler or self._lead
+        if self._has_gates and handler.gates and (held := handler.gates.admit_or_hold()):
+            return held
         if self._batched:
             payload = [delivery.payload for delivery in taken]
-        durations = self._stats.durations
+        durations = handler.stats.durations
         started = self._now()
         variables = self._variables.copy()
         ctx = coroutine = None
         try:
-            if self._takes_context:
-                ctx = Context(self._host, taken)
+            if handler.takes_context:
+                ctx = Context(handler.host, taken)
                 if self._stopping:
                     ctx._interrupt()
-                result = variables.run(self._call, payload, ctx)
+                result = variables.run(handler.call, payload, ctx)
             else:
-                result = variables.run(self._call, payload)
+                result = variables.run(handler.call, payload)
             if type(result) is CoroutineType:
                 try:
                     coroutine, result = result, variables.run(result.send, None)
@@ -123,16 +116,14 @@ class Dispatcher:
                 durations.add(self._now() - started)
             if (result is None or result is ACK) and (ctx is None or ctx._publishes is None):
                 return ACK
-            self._returned(taken, ctx, result)
+            self._returned(handler, taken, ctx, result)
             del result  # A failure refers to this frame, and the cycle would keep the message.
             return None
 
-        job = Job(taken, ctx, started)
-        self.running[job] = None
-        self._stats.in_flight += len(taken)
-        self.bytes += job.size
-        if self._timeout:
-            left = max(0, started + self._timeout - self._now())
+        job = Job(handler, taken, ctx, started)
+        self._hold(self.running, job)
+        if handler.timeout:
+            left = max(0, started + handler.timeout - self._now())
             job.timer = self._reactor.callLater(left, self._time_out, job)
         if coroutine is None:
             job.work = result
@@ -158,7 +149,7 @@ class Dispatcher:
         for job in running:
             self._vacate(job)
         # A thread is still at work, and handing its delivery back would start a second run.
-        for job in running if self._workers is None else ():
+        for job in [each for each in running if not each.handler.in_thread]:
             self._cancel(job, STOP_CLEANUP).addBoth(lambda _, it: self._hand_back(it), job.taken)
         return len(running) + len(confirming)
 
@@ -166,15 +157,11 @@ class Dispatcher:
         """Fires when the cancelled calls have ended, or have had their time."""
         return within(self._reactor, STOP_CLEANUP, DeferredList(list(self._cleaning)))
 
-    def close(self) -> None:
-        if self._workers is not None:
-            self._workers.stop()
-
     def _ended(self, result: Any, job: Job) -> None:
         job.work = None
         if job in self.running:
             self._vacate(job)
-            self._returned(job.taken, job.ctx, result)
+            self._returned(job.handler, job.taken, job.ctx, result)
             self._on_vacancy()
             return
         # Its outcome was decided without it.
@@ -185,12 +172,12 @@ class Dispatcher:
 
     def _time_out(self, job: Job) -> None:
         job.timer = None
-        failure = Failure(HandlerTimeout(f"no outcome within {self._timeout:g} s"))
+        failure = Failure(HandlerTimeout(f"no outcome within {job.handler.timeout:g} s"))
         # The slot's next call must not start before this one has been told.
         self.next_turn.ensure(0)
         self._vacate(job)
         if self._ordered:
-            self._await_later(job)
+            self._hold(self._confirming, job)
             self._cancel(job, KEY_CLEANUP).addBoth(lambda _: self._confirmed(job, failure, None))
         else:
             self._conclude(job.taken, failure)
@@ -213,35 +200,38 @@ class Dispatcher:
         self._release(self.running, job)
         if job.timer is not None:
             job.timer.cancel()
-        if self._stats.durations is not None:
-            self._stats.durations.add(self._now() - job.started)
+        if (durations := job.handler.stats.durations) is not None:
+            durations.add(self._now() - job.started)
 
-    def _await_later(self, job: Job) -> None:
-        """Keep a job's deliveries in flight, with no slot."""
-        self._confirming[job] = None
-        self._stats.in_flight += len(job.taken)
+    def _hold(self, jobs: dict[Job, None], job: Job) -> None:
+        jobs[job] = None
+        self.in_flight += len(job.taken)
+        job.handler.stats.in_flight += len(job.taken)
         self.bytes += job.size
 
     def _release(self, jobs: dict[Job, None], job: Job) -> None:
         del jobs[job]
-        self._stats.in_flight -= len(job.taken)
+        self.in_flight -= len(job.taken)
+        job.handler.stats.in_flight -= len(job.taken)
         self.bytes -= job.size
 
-    def _returned(self, taken: list[Delivery], ctx: Context | None, result: Any) -> None:
+    def _returned(
+        self, handler: Handler, taken: list[Delivery], ctx: Context | None, result: Any
+    ) -> None:
         if result is None:
             result = ACK
         elif not (self._batched or isinstance(result, (Outcome, Failure))):
-            ctx = ctx or Context(self._host, taken)
+            ctx = ctx or Context(handler.host, taken)
             try:
-                result = self._host.outcome(result, taken[0], ctx)
+                result = handler.host.outcome(result, taken[0], ctx)
             except Exception:
                 result = Failure()
         if ctx is None or ctx._publishes is None:
             self._conclude(taken, result)
             return
         # The slot is free meanwhile, so that one confirmation's round trip does not set the pace.
-        job = Job(taken, ctx, 0)
-        self._await_later(job)
+        job = Job(handler, taken, ctx, 0)
+        self._hold(self._confirming, job)
         await_publishes(ctx, partial(self._confirmed, job, result))
 
     def _confirmed(self, job: Job, result: Any, failure: Failure | None) -> None:
@@ -252,6 +242,6 @@ class Dispatcher:
 
     def _conclude(self, taken: list[Delivery], result: Any) -> None:
         if isinstance(result, Failure):
-            self._reporter.failed(taken[0], result)
+            (taken[0].handler or self._lead).reporter.failed(taken[0], result)
             result = result.value
         self._settle(taken, result)

@@ -8,9 +8,13 @@ from typing import Any
 from twisted.logger import Logger
 
 from twisted_stream.backoff import Backoff
+from twisted_stream.declaration.subscriber import Subscriber
 from twisted_stream.limits import Breaker, Rate
 from twisted_stream.plumbing.logs import describe
 from twisted_stream.plumbing.waiting import Timer
+from twisted_stream.runtime.consume.policy import Excused, Held, Results, Unrun
+from twisted_stream.runtime.parts import ServiceParts
+from twisted_stream.runtime.stats import Stats
 
 Wake = Callable[[], None]
 
@@ -36,6 +40,10 @@ class Gate:
 
     def note_call(self) -> None:
         raise NotImplementedError
+
+    def appointment(self) -> float:
+        """The seconds after which a call that cannot wait here should come back."""
+        return self.wait()
 
     def admits(self, wake: Wake) -> bool:
         """Whether a call may pass now. If not, ``wake`` is called when it is worth asking again."""
@@ -69,6 +77,7 @@ class Limiter(Gate):
         super().__init__(reactor)
         self.per_second = min(rate.count, math.ceil(rate.count / rate.per))
         self._rate = rate
+        self._booked_until = 0.0
         self._calls: deque[float] = deque(maxlen=rate.count)
 
     def wait(self) -> float:
@@ -80,6 +89,13 @@ class Limiter(Gate):
 
     def note_call(self) -> None:
         self._calls.append(self._now())
+
+    def appointment(self) -> float:
+        # Spaced as the rate allows, or all would come back at once, again and again.
+        now: float = self._now()
+        due = max(now + self.wait(), self._booked_until)
+        self._booked_until = due + self._rate.per / self._rate.count
+        return due - now
 
 
 class Circuit(Gate):
@@ -126,3 +142,67 @@ class Circuit(Gate):
         if self._waiting:
             self._timer.reset(max(_TICK, self.wait()))
         return True
+
+
+class Gates:
+    """One subscriber's breaker and rate, in the order in which a call meets them."""
+
+    def __init__(
+        self, name: str, circuit: Circuit | None, limiter: Limiter | None, stats: Stats
+    ) -> None:
+        self.circuit = circuit
+        self.limiter = limiter
+        self._all: list[Gate] = [gate for gate in (circuit, limiter) if gate]
+        self._name = name
+        self._stats = stats
+        self._is_holding = False
+
+    @classmethod
+    def of(cls, parts: ServiceParts, subscriber: Subscriber, stats: Stats) -> "Gates | None":
+        rate, breaker = subscriber.options["rate"], subscriber.options["breaker"]
+        circuit = limiter = None
+        if breaker is not None:
+            circuit = parts.gates.setdefault(breaker, Circuit(parts.reactor, breaker))
+        if rate is not None:
+            limiter = parts.gates.setdefault(rate, Limiter(parts.reactor, rate))
+        return cls(subscriber.name, circuit, limiter, stats) if circuit or limiter else None
+
+    @property
+    def cause(self) -> str | None:
+        """What opened the breaker, while it is open."""
+        return self.circuit.cause if self.circuit else None
+
+    def admit(self, wake: Wake) -> bool:
+        """For a subscription of its own, where the whole line can wait for ``wake``."""
+        for gate in self._all:
+            if not gate.admits(wake):
+                self._stats.rate_waits += gate is self.limiter and not self._is_holding
+                self._is_holding = True
+                return False
+        self._note_call()
+        return True
+
+    def admit_or_hold(self) -> Held | None:
+        """For a shared subscription, where other handlers' messages must get past."""
+        for gate in self._all:
+            if gate.wait() > 0:
+                self._stats.rate_waits += gate is self.limiter
+                return Held(max(_TICK, gate.appointment()))
+        self._note_call()
+        return None
+
+    def judge(self, results: Results) -> Results:
+        """Tell the breaker how a call went, and excuse a failure while it is open."""
+        if self.circuit is None or isinstance(results, Unrun | Held):
+            return results
+        excused = self.circuit.excuses(results, self._name)
+        return Excused(results) if excused and isinstance(results, BaseException) else results
+
+    def leave(self, wake: Wake) -> None:
+        for gate in self._all:
+            gate.leave(wake)
+
+    def _note_call(self) -> None:
+        self._is_holding = False
+        for gate in self._all:
+            gate.note_call()

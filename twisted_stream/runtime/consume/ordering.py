@@ -2,20 +2,19 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from itertools import groupby
+from itertools import groupby, islice
 from operator import attrgetter
 from traceback import extract_tb
 
 from twisted.internet.defer import Deferred
 
-from twisted_stream.declaration.subscriber import Subscriber
 from twisted_stream.errors import DecodeError
 from twisted_stream.interfaces import Delivery
 from twisted_stream.outcome import ACK
 from twisted_stream.plumbing.lanes import Lane, Lanes
 from twisted_stream.runtime.consume.decoding import decode_all, forget_payloads
+from twisted_stream.runtime.consume.handlers import Handlers
 from twisted_stream.runtime.consume.policy import Result, Results, Step, Unrun
-from twisted_stream.runtime.consume.settlement import Settler
 
 
 class Line:
@@ -24,11 +23,12 @@ class Line:
     blocked = settling = 0
     closing = False
 
-    def __init__(self, settler: Settler, on_rerun: Callable[[Delivery], None]) -> None:
+    def __init__(self, handlers: Handlers, on_rerun: Callable[[Delivery], None]) -> None:
         self.bytes = 0
-        self.hand_back = settler.hand_back
+        self.hand_back = handlers.hand_back
         self._waiting: deque[Delivery] = deque()
-        self._settle = settler.settle
+        self._settle = handlers.settle
+        self._is_shared = handlers.is_shared
         self._on_rerun = on_rerun
 
     @property
@@ -42,7 +42,7 @@ class Line:
             return
         for delivery in deliveries:
             if type(delivery.payload) is Unrun:
-                self.bytes -= len(delivery.body)
+                self.bytes -= size_of([delivery])
                 self.settle([delivery], delivery.payload)
             else:
                 self._waiting.append(delivery)
@@ -51,14 +51,22 @@ class Line:
         waiting = self._waiting
         if most == 1 and waiting:
             delivery = waiting.popleft()
-            self.bytes -= len(delivery.body)
+            self.bytes -= len(delivery.body) + delivery.opened_size
             return [delivery]
-        taken = [waiting.popleft() for _ in range(min(most, len(waiting)))]
+        if self._is_shared and waiting:
+            # A batch is one handler's, so it is gathered from the whole line.
+            handler = waiting[0].handler
+            own = dict.fromkeys(islice((it for it in waiting if it.handler is handler), most))
+            self._waiting = deque(it for it in waiting if it not in own)
+            taken = list(own)
+        else:
+            taken = [waiting.popleft() for _ in range(min(most, len(waiting)))]
         self.bytes -= size_of(taken)
         return taken
 
     def take_all(self) -> list[Delivery]:
-        return self.take(len(self._waiting))
+        taken, self._waiting, self.bytes = list(self._waiting), deque(), 0
+        return taken
 
     def forget(self, lost: Sequence[Delivery]) -> list[Delivery]:
         """Remove lost deliveries. Returns others that must be given up with them."""
@@ -87,9 +95,8 @@ class Line:
 class KeyedLine:
     """One key's deliveries run in order. A failed one runs again before the key's next."""
 
-    def __init__(
-        self, subscriber: Subscriber, settler: Settler, on_unblocked: Callable[[], None]
-    ) -> None:
+    def __init__(self, handlers: Handlers, on_unblocked: Callable[[], None]) -> None:
+        subscriber = handlers.lead.binding.subscriber
         self.closing = False
         """Whether what has not started goes back to the broker."""
         self.settling = 0
@@ -98,8 +105,7 @@ class KeyedLine:
         ordered = subscriber.options["ordered"]
         self._key_of = ordered if callable(ordered) else None
         self._batched = subscriber.batched
-        self._decode = subscriber.decode
-        self._settler = settler
+        self._handlers = handlers
         self._on_unblocked = on_unblocked
         self._lanes: Lanes[Delivery] = Lanes()
 
@@ -131,7 +137,7 @@ class KeyedLine:
 
     def settle(self, taken: list[Delivery], results: Results) -> None:
         if results is ACK and len(taken) == 1:
-            self._settler.settle(taken[0], ACK)
+            self._handlers.settle(taken[0], ACK)
             self._unblock(taken[0].lane)
             return
         for lane, ran in groupby(_pairs(taken, results), lambda pair: pair[0].lane):
@@ -151,7 +157,7 @@ class KeyedLine:
     ) -> None:
         self.settling += 1
         for index, (delivery, result) in enumerate(ran):
-            step, done = self._settler.settle(delivery, result)
+            step, done = self._handlers.settle(delivery, result)
             if step is Step.HALT:
                 # The lane stays busy, so that nothing passes the unsettled head.
                 break
@@ -172,7 +178,7 @@ class KeyedLine:
 
     def _pass_over(self, lane: Lane[Delivery], behind: list[Delivery]) -> None:
         """After a loss. What waits in the lane by now came later, and may run."""
-        self._settler.hand_back(behind)
+        self._handlers.hand_back(behind)
         self._unblock(lane)
 
     async def _rerun(
@@ -186,12 +192,12 @@ class KeyedLine:
             return
         again = [head, *behind]
         forget_payloads(again)
-        decode_all(again, self._decode)
+        decode_all(again, self._handlers)
         self._lanes.put_back(lane, again)
         self.bytes += size_of(again)
         if await waited is Step.FORGET and lane.waiting and lane.waiting[0] is head:
             # The wait was given up, which has handed the head back.
-            self._settler.hand_back(self._leaving(self._lanes.empty([lane]))[1:])
+            self._handlers.hand_back(self._leaving(self._lanes.empty([lane]))[1:])
         self._unblock(lane)
 
     def _unblock(self, lane: Lane[Delivery]) -> None:
@@ -203,7 +209,7 @@ class KeyedLine:
     def _give_up(self, lane: Lane[Delivery], taken: list[Delivery]) -> None:
         rest = self._leaving(self._lanes.empty([lane]))
         self._lanes.unblock(lane)
-        self._settler.hand_back([*taken, *rest])
+        self._handlers.hand_back([*taken, *rest])
 
     def _leaving(self, deliveries: list[Delivery]) -> list[Delivery]:
         self.bytes -= size_of(deliveries)
@@ -227,12 +233,16 @@ class KeyedLine:
 
 
 def size_of(deliveries: Iterable[Delivery]) -> int:
-    return sum([len(delivery.body) for delivery in deliveries])
+    return sum([len(delivery.body) + delivery.opened_size for delivery in deliveries])
 
 
 def _fits(taken: list[Delivery], delivery: Delivery) -> bool:
-    """A delivery that the handler will not get is taken alone."""
-    return Unrun not in (type(taken[0].payload), type(delivery.payload))
+    """A batch is one handler's, and a delivery that none will get is taken alone."""
+    first = taken[0]
+    return delivery.handler is first.handler and Unrun not in (
+        type(first.payload),
+        type(delivery.payload),
+    )
 
 
 def _pairs(taken: list[Delivery], results: Results) -> Iterable[tuple[Delivery, Result]]:

@@ -8,10 +8,9 @@ from twisted.internet.defer import CancelledError, Deferred, DeferredList
 from twisted.python.failure import Failure
 
 from twisted_stream.interfaces import Delivery
-from twisted_stream.plumbing.logs import FaultLog
 from twisted_stream.plumbing.retrying import Retrier
 from twisted_stream.runtime.consume.policy import Step
-from twisted_stream.runtime.stats import Stats
+from twisted_stream.runtime.consume.reporting import Reporter
 
 
 class Parking:
@@ -21,39 +20,42 @@ class Parking:
         self,
         reactor: Any,
         random: Random,
-        stats: Stats,
-        log: FaultLog,
         on_unparked: Callable[[], None],
     ) -> None:
         self.retrier = Retrier(reactor, random)
         """For the work's waits, which a stop cuts short."""
-        self.bytes = 0
-        self._stats = stats
-        self._log = log
+        self.count = self.bytes = 0
         self._on_unparked = on_unparked
         self._parked: dict[Delivery, Deferred[Step]] = {}
 
     def park(
-        self, delivery: Delivery, work: Coroutine[Any, Any, Step], finish: Callable[[Step], None]
+        self,
+        delivery: Delivery,
+        work: Coroutine[Any, Any, Step],
+        finish: Callable[[Step], None],
+        reporter: Reporter,
     ) -> Deferred[Step]:
         """``finish`` gets the work's result, or ``FORGET`` if it fails or is given up."""
 
         def failed(failure: Failure) -> Step:
             if not failure.check(CancelledError):
-                self._log.error("{subscriber}: could not settle a message", failure)
+                reporter.log.error("{subscriber}: could not settle a message", failure)
             return Step.FORGET
 
         def unpark(step: Step) -> Step:
             del self._parked[delivery]
-            self._stats.parked -= 1
-            self.bytes -= len(delivery.body)
+            reporter.stats.parked -= 1
+            self.count -= 1
+            self.bytes -= size
             finish(step)
             self._on_unparked()
             return step
 
         parked = self._parked[delivery] = Deferred.fromCoroutine(work)
-        self._stats.parked += 1
-        self.bytes += len(delivery.body)
+        size = len(delivery.body) + delivery.opened_size
+        reporter.stats.parked += 1
+        self.count += 1
+        self.bytes += size
         return parked.addErrback(failed).addCallback(unpark)
 
     def give_up(self, deliveries: Iterable[Delivery]) -> None:

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from twisted_stream.declaration.options import OnError, Options
-from twisted_stream.errors import ConfigError, DecodeError, Quarantined
+from twisted_stream.errors import ConfigError, DecodeError, Ignored, Quarantined
 from twisted_stream.headers import CRASHES
 from twisted_stream.interfaces import Capabilities, Delivery
 from twisted_stream.outcome import ACK, BROKER, DISCARD, DROP, FAIL_FAST, RETRY, Outcome
@@ -34,7 +34,14 @@ class Excused:
     error: BaseException
 
 
-Result = Outcome | BaseException | Unrun | Excused
+@dataclass(frozen=True, slots=True)
+class Held:
+    """No call was made: a rate or a breaker asks for this wait, on a shared subscription."""
+
+    delay: float
+
+
+Result = Outcome | BaseException | Unrun | Excused | Held
 Results = Result | Sequence[Result]
 """Of one call: one for all its deliveries, or one each."""
 
@@ -119,6 +126,8 @@ class Policy:
             attempt = delivery.attempt
             is_last = attempt >= self._last_attempt(delivery)
             outcome = DROP if is_last else outcome or Outcome("retry", backoff(attempt))
+        if isinstance(result, Held) and self.source.at_most_once:
+            return Verdict(Step.RERUN, outcome)
         if outcome.kind == "ack" or self.source.at_most_once:
             return Verdict(Step.ACCEPT, outcome)
         if delivery.lost:
@@ -149,6 +158,10 @@ class Policy:
             return result
         if isinstance(result, Excused):
             return Outcome.defer(0)
+        if isinstance(result, Held):
+            return Outcome.defer(result.delay)
+        if isinstance(result, Unrun) and isinstance(result.error, Ignored):
+            return ACK
         if isinstance(result, Unrun) and isinstance(result.error, Quarantined):
             return DROP
         return self.on_decode_error if is_undecodable(result) else self.on_error
@@ -176,7 +189,7 @@ def is_undecodable(result: object) -> bool:
 
 
 def error_in(result: Result) -> BaseException | None:
-    if isinstance(result, Outcome):
+    if isinstance(result, Outcome | Held):
         return None
     return result.error if isinstance(result, Unrun | Excused) else result
 

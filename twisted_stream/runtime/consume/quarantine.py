@@ -11,9 +11,9 @@ from twisted.internet.task import deferLater
 from twisted_stream.errors import Quarantined
 from twisted_stream.interfaces import Delivery
 from twisted_stream.plumbing.waiting import Latch
+from twisted_stream.runtime.consume.handlers import Handlers
 from twisted_stream.runtime.consume.policy import Step, Unrun
-from twisted_stream.runtime.consume.settlement import Settler
-from twisted_stream.runtime.consume.suspicion import Finding, Record, examine
+from twisted_stream.runtime.consume.suspicion import Finding, Record, Witness, examine
 from twisted_stream.runtime.parts import ServiceParts
 
 FLUSH_TIME = 0.05
@@ -37,33 +37,25 @@ class Ward(Protocol):
 class Quarantine:
     """Screens what is not fresh. A suspect waits here until nothing else is held or running."""
 
-    def __init__(self, parts: ServiceParts, settler: Settler, ward: Ward) -> None:
+    def __init__(self, parts: ServiceParts, handlers: Handlers, ward: Ward) -> None:
         self.isolation: Deferred[None] | None = None
         """The work of running suspects, while there are any."""
         self.escapes = 0
         """Copies that must be confirmed before a handler may start, and maybe crash."""
         self.on_progress: Callable[[], None] | None = None
         self._parts = parts
-        self._settler = settler
+        self._handlers = handlers
         self._ward = ward
         self._waiting: deque[tuple[Delivery, bool]] = deque()
         """Each with whether it is a suspect. Others wait only to keep their order."""
-        self._has_lost = self._has_condemned = self._is_closed = False
+        self._has_screened = self._has_lost = self._has_condemned = self._is_closed = False
 
     def screen(self, arrived: Sequence[Delivery], *, can_copy: bool = True) -> list[Delivery]:
         """Returns those that may go on at once."""
-        settler, cleared = self._settler, []
-        can_copy = can_copy and settler.can_escape
+        lead, cleared = self._handlers.lead.settler, []
+        can_copy = can_copy and lead.can_escape
         for delivery in arrived:
-            # Without copies, those that shared a culprit's crashes have its count too.
-            may_blame = not self._has_lost and (can_copy or not self._has_condemned)
-            finding, record = examine(
-                settler.policy,
-                delivery,
-                can_copy=can_copy,
-                hands_back=settler.hands_back,
-                may_blame=may_blame,
-            )
+            finding, record = self._examine(delivery, can_copy)
             is_busy = self._waiting or self._parts.isolation_lock.locked
             if finding is Finding.RUN_ALONE and can_copy and is_busy:
                 # Held here, it would be blamed for the other suspect's crash.
@@ -71,7 +63,8 @@ class Quarantine:
                 self._isolate()
             elif finding is Finding.RECOPY:
                 has_died = record.alone and delivery.crashes()
-                self._recopy(delivery, record, has_died and settler.backoff(record.alone))
+                backoff = self._handlers.likely(delivery).settler.backoff
+                self._recopy(delivery, record, has_died and backoff(record.alone))
             elif finding is Finding.RUN_ALONE:
                 self._excuse(delivery)
                 self._waiting.append((delivery, True))
@@ -79,7 +72,7 @@ class Quarantine:
             else:
                 if finding is Finding.CONDEMN:
                     self._condemn(delivery, record)
-                if self._waiting and settler.policy.ordered:
+                if self._waiting and lead.policy.ordered:
                     self._waiting.append((delivery, False))
                 else:
                     cleared.append(delivery)
@@ -88,6 +81,8 @@ class Quarantine:
     def note_loss(self) -> None:
         """Deliveries were lost with the process alive, so their returns are nobody's fault."""
         self._has_lost = True
+        for handler in self._handlers.all:
+            handler.settler.hands_back = False
 
     def take_all(self) -> list[Delivery]:
         waiting, self._waiting = self._waiting, deque()
@@ -98,6 +93,19 @@ class Quarantine:
         if self.isolation is not None:
             self.isolation.cancel()
 
+    def _examine(self, delivery: Delivery, can_copy: bool) -> tuple[Finding, Record]:
+        handlers = self._handlers
+        witness = Witness(
+            can_copy,
+            hands_back=bool(delivery.crashes())
+            and any(it.settler.hands_back for it in handlers.all),
+            # Without copies, those that shared a culprit's crashes have its count too.
+            may_blame=not self._has_lost and (can_copy or not self._has_condemned),
+            is_first=not (self._has_screened or handlers.outcomes()),
+        )
+        self._has_screened = True
+        return examine(handlers.likely(delivery).settler.policy, delivery, witness)
+
     def _recopy(self, delivery: Delivery, record: Record, delay: float) -> None:
         def ended(step: Step) -> None:
             self.escapes -= 1
@@ -105,17 +113,18 @@ class Quarantine:
             self._ward.enter(kept if self._is_closed else self.screen(kept, can_copy=False))
 
         self.escapes += 1
-        self._settler.escape(delivery, record, delay).addCallback(ended)
+        self._handlers.likely(delivery).settler.escape(delivery, record, delay).addCallback(ended)
 
     def _condemn(self, delivery: Delivery, record: Record) -> None:
         self._has_condemned = True
+        delivery.handler = self._handlers.likely(delivery)
         delivery.reruns = record.crashes - delivery.returns() - 1
         text = f"the process died {record.alone} times while this message ran alone"
         delivery.payload = Unrun(Quarantined(text))
 
     def _excuse(self, delivery: Delivery) -> None:
         """Crashes that may have been a neighbour's must not use up its attempts."""
-        policy = self._settler.policy
+        policy = self._handlers.likely(delivery).settler.policy
         counts_here = policy.ordered or not policy.source.delays
         if counts_here and policy.max_attempts and delivery.attempt > policy.max_attempts:
             delivery.reruns = -delivery.returns()
@@ -145,7 +154,7 @@ class Quarantine:
         delivery, is_suspect = self._waiting.popleft()
         taken = [delivery]
         if is_suspect:
-            self._settler.reporter.isolated(delivery)
+            self._handlers.likely(delivery).reporter.isolated(delivery)
         while not is_suspect and self._waiting and not self._waiting[0][1]:
             taken.append(self._waiting.popleft()[0])
         return taken

@@ -4,18 +4,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from twisted.internet.defer import Deferred, DeferredList, maybeDeferred
+from twisted.internet.defer import Deferred, maybeDeferred
 from twisted.logger import Logger
 from twisted.python.failure import Failure
 
 from twisted_stream.context import Handled
-from twisted_stream.errors import Quarantined, Unavailable
+from twisted_stream.errors import Ignored, Quarantined, Unavailable
 from twisted_stream.interfaces import Capabilities, Delivery
 from twisted_stream.interfaces.delivery import ReceivedMessage
 from twisted_stream.plumbing.logs import FaultLog, describe, printable
 from twisted_stream.runtime.bindings import Binding
 from twisted_stream.runtime.consume.policy import (
     IN_PLACE,
+    Held,
     Policy,
     Result,
     Step,
@@ -27,7 +28,6 @@ from twisted_stream.runtime.consume.policy import (
 )
 from twisted_stream.runtime.destinations import Route
 from twisted_stream.runtime.parts import ServiceParts
-from twisted_stream.runtime.stats import Stats
 from twisted_stream.runtime.tasks import ASYNCIO_ADVICE, needs_asyncio
 
 AGE_SAMPLE_INTERVAL = 0.01
@@ -43,11 +43,11 @@ class Reporter:
         parts: ServiceParts,
         binding: Binding,
         source: Capabilities,
-        stats: Stats,
+        running_hooks: set[Deferred[Any]],
         on_hook_ended: Callable[[], None],
     ) -> None:
         options = binding.subscriber.options
-        self.stats = stats
+        self.stats = parts.stats[binding.name]
         self._at_most_once = source.at_most_once
         self._now = parts.reactor.seconds
         self._binding = binding
@@ -60,7 +60,7 @@ class Reporter:
         self._after_settle = options["after_settle"]
         self.watched = bool(self._observers or self._after_settle)
         """If not, an ack needs only to be counted."""
-        self.running_hooks: set[Deferred[Any]] = set()
+        self._running_hooks = running_hooks
         self._next_age_sample = 0.0
 
     def announce(self, policy: Policy, dead_route: Route | None) -> None:
@@ -124,7 +124,12 @@ class Reporter:
 
     def decided(self, delivery: Delivery, result: Result, verdict: Verdict) -> None:
         step, outcome = verdict
-        if is_undecodable(result):
+        if isinstance(result, Held):
+            return
+        if isinstance(result, Unrun) and isinstance(result.error, Ignored):
+            text = "{subscriber}: message {message_id} is ignored: {why}"
+            self.log.info(text, why=printable(result.error), **_fields(delivery))
+        elif is_undecodable(result):
             self.stats.undecodable += 1
             text = "{subscriber}: message {message_id} does not decode: {error}"
             self.log.error(text, error=printable(error_in(result)), **_fields(delivery))
@@ -162,9 +167,6 @@ class Reporter:
         if self._after_settle:
             delivery.on_settled = partial(self._run_hooks, delivery, handled)
 
-    def hooks_ended(self) -> Deferred[Any]:
-        return DeferredList(list(self.running_hooks))
-
     def silence(self) -> None:
         self.watched = False
 
@@ -180,11 +182,11 @@ class Reporter:
             running: Deferred[Any] = maybeDeferred(hook, handled)
             running.addErrback(partial(self.log.error, "{subscriber}: an after_settle hook failed"))
             if not running.called or running.paused:
-                self.running_hooks.add(running)
+                self._running_hooks.add(running)
                 running.addBoth(self._hook_ended, running)
 
     def _hook_ended(self, result: object, running: Deferred[Any]) -> None:
-        self.running_hooks.discard(running)
+        self._running_hooks.discard(running)
         self._on_hook_ended()
 
 

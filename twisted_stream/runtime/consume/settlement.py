@@ -123,7 +123,11 @@ class Settler:
         """Replace a delivery by a copy that the broker holds nothing against."""
 
         async def work() -> Step:
-            attempts, due = delivery.copied_attempts(), max(self._now() + delay, due_at(delivery))
+            # Under a cap, returns that may have been a neighbour's fault cost no attempts.
+            attempts = (
+                delivery.copied_attempts() if self.policy.max_attempts else delivery.attempt - 1
+            )
+            due = max(self._now() + delay, due_at(delivery))
             delayed = bool(delay) and self.copier.can_requeue(delayed=True)
             copied = await self.copier.requeue(
                 delivery, attempts, record, due, delayed=delayed, timeout=ESCAPE_TIMEOUT
@@ -153,7 +157,7 @@ class Settler:
             else:
                 delivery.on_settled = None
 
-        return self._parking.park(delivery, work, finish)
+        return self._parking.park(delivery, work, finish, self.reporter)
 
     def _release(self, delivery: Delivery) -> None:
         delivery.on_settled = None

@@ -36,14 +36,21 @@ class Finding(Enum):
     CONDEMN = auto()
 
 
-def examine(
-    policy: Policy, delivery: Delivery, *, can_copy: bool, hands_back: bool, may_blame: bool
-) -> tuple[Finding, Record]:
-    """What to do with an arrival, and its record up to now.
+class Witness(NamedTuple):
+    """What this process itself knows about an arrival."""
 
-    ``hands_back`` says that this process has itself raised the broker's counts by retries.
-    Without ``may_blame``, it knows of another cause for the latest return.
-    """
+    can_copy: bool = True
+    hands_back: bool = False
+    """It has raised the broker's counts by retries of its own."""
+    may_blame: bool = True
+    """It knows of no other cause for the latest return."""
+    is_first: bool = False
+    """Nothing has arrived before, so this may be what ended the last process."""
+
+
+def examine(policy: Policy, delivery: Delivery, witness: Witness) -> tuple[Finding, Record]:
+    """What to do with an arrival, and its record up to now."""
+    can_copy, may_blame = witness.can_copy, witness.may_blame
     before, new = Record.of(delivery), delivery.crashes()
     cap = policy.max_attempts or policy.source.redrive_after
     if before.crashes >= SUSPECT_AFTER:
@@ -57,7 +64,7 @@ def examine(
         return Finding.RECOPY if can_copy else Finding.RUN_ALONE, record
 
     record = Record(before.crashes + new)
-    since = max(SUSPECT_AFTER, _innocent_returns(policy, delivery, hands_back))
+    since = max(SUSPECT_AFTER, _innocent_returns(policy, delivery, witness))
     if can_copy and (record.crashes >= since or delivery.is_worn()):
         # Or two lost connections would have every long job wait for the others, and run alone.
         return Finding.RECOPY, record if may_blame else before
@@ -70,16 +77,18 @@ def examine(
     return Finding.CONDEMN if is_guilty else Finding.RUN_ALONE, record
 
 
-def _innocent_returns(policy: Policy, delivery: Delivery, hands_back: bool) -> float:
+def _innocent_returns(policy: Policy, delivery: Delivery, witness: Witness) -> float:
     """The count that plain retries and releases cannot explain."""
     source, never = policy.source, float("inf")
     past_cap = policy.max_attempts - delivery.copied_attempts() if policy.max_attempts else never
     if source.delays:
+        if witness.is_first and witness.can_copy and not policy.max_attempts:
+            return 0
         # On its last delivery, since the broker would next move it and its neighbours alike.
-        is_last = source.redrive_after is not None and not hands_back
+        is_last = source.redrive_after is not None and not witness.hands_back
         return min(past_cap, (source.redrive_after or 0) - 1 if is_last else never)
     if policy.ordered or not source.counts_retries:
         return 0
     if policy.max_attempts:
         return min(past_cap, COUNTED_DELIVERIES)
-    return never if hands_back else 0
+    return never if witness.hands_back else 0
