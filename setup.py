@@ -21,6 +21,7 @@ setup(
     install_requires=[
         "botocore>=1.35",
         "cryptography>=43",
+        "httptools>=0.6.1",
         "idna>=3.7",
         "msgspec>=0.19",
         "pyOpenSSL>=24.3",

@@ -1,5 +1,6 @@
 """Calls to AWS: signed, given a deadline, and retried by error code."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from email.utils import mktime_tz, parsedate_tz
@@ -7,25 +8,28 @@ from random import Random
 from typing import Any
 
 from twisted.internet.defer import Deferred, succeed
-from twisted.internet.interfaces import IDelayedCall, IStreamClientEndpoint
+from twisted.internet.interfaces import IStreamClientEndpoint
 
 from twisted_stream.aws import errors, wire
 from twisted_stream.aws.address import locate
 from twisted_stream.aws.credentials import Keyring
 from twisted_stream.aws.environment import Options, Settings
 from twisted_stream.aws.errors import AwsUnavailable
+from twisted_stream.aws.http import HttpConnection, Response
 from twisted_stream.aws.limits import MAX_LAG
 from twisted_stream.aws.outages import Outages
 from twisted_stream.aws.signing import Keys, Signer
-from twisted_stream.aws.transport import ResponseReader, Transport
+from twisted_stream.aws.transport import Pool, Transport, header_lines
 from twisted_stream.backoff import Backoff
 from twisted_stream.errors import NotFound, Unavailable
 from twisted_stream.plumbing.retrying import RetryTimer
 from twisted_stream.plumbing.steady import SteadyClock
+from twisted_stream.plumbing.waiting import Timer
 
 RETRY = Backoff(0.1, 2, jitter=0.75)
 SKEW_TOLERANCE = 240
 """A signature that is refused with the clocks closer than this is wrong for another reason."""
+_ROUNDING = 1e-4
 _PROBES = {"sns": "ListTopics", "sts": "GetCallerIdentity"}
 
 
@@ -54,13 +58,16 @@ class AwsClient:
         self.keyring = Keyring(options, reactor, random)
         self.skew = 0.0
         self.calls: dict[_Call, None] = {}
-        self.routes: dict[str, tuple[Transport, bytes, Signer]] = {}
+        self.routes: dict[str, tuple[Pool, str, Signer]] = {}
         self.is_secure = False
         """Whether SQS is reached over TLS, which leaves nothing for its MD5s to catch."""
         self._expected: dict[str, float] = {}
         self._via = via
         self._transport: Transport | None = None
         self._closed = False
+        # One timer for all deadlines: a delayed call each would be a tenth of a request's cost.
+        self._sweeper = Timer(self.clock, self._sweep)
+        self._next_sweep = math.inf
 
     def sqs(
         self,
@@ -133,7 +140,7 @@ class AwsClient:
             self.is_secure = urls["sqs"].startswith("https")
             for service, url in urls.items():
                 signer = Signer(service, settings.region, url)
-                self.routes[service] = (self._transport, url.encode(), signer)
+                self.routes[service] = (self._transport.pools[url], url, signer)
         return None
 
     def close(self) -> Deferred[Any]:
@@ -142,9 +149,32 @@ class AwsClient:
         self.keyring.close()
         self.outages.close()
         self.clock.stop()
+        self._sweeper.cancel()
         for call in list(self.calls):
             call.stop()
         return succeed(None) if self._transport is None else self._transport.close()
+
+    def set_deadline(self, call: "_Call", timeout: float) -> None:
+        call.deadline = deadline = self.clock.seconds() + timeout
+        if deadline < self._next_sweep:
+            self._next_sweep = deadline
+            self._sweeper.reset(timeout)
+
+    def forget(self, call: "_Call") -> None:
+        self.calls.pop(call, None)
+        if not self.calls:
+            self._sweeper.cancel()
+            self._next_sweep = math.inf
+
+    def _sweep(self) -> None:
+        now, self._next_sweep = self.clock.seconds(), math.inf
+        for call in list(self.calls):
+            if call not in self.calls or call.deadline == math.inf:
+                continue
+            if call.deadline <= now + _ROUNDING:
+                call.time_out()
+            else:
+                self.set_deadline(call, call.deadline - now)
 
     def _probe(self, service: str) -> None:
         """Any answer will do, a denial too, so this needs no permission."""
@@ -174,8 +204,10 @@ class _Call:
     result: Deferred[Any]
     _keys: Keys
     _signed_at: float
-    _deadline: IDelayedCall | None = None
-    _reader: ResponseReader | None = None
+    deadline = math.inf
+    connection: HttpConnection | None = None
+    _pool: Pool | None = None
+    """While a request is out."""
     _retry: RetryTimer | None = None
     # Each of these cures is tried once, at no cost in attempts.
     _clock_corrected = False
@@ -199,7 +231,7 @@ class _Call:
 
     def attempt(self) -> None:
         client = self._client
-        self._deadline = client.clock.callLater(self._timeout, self._time_out)
+        client.set_deadline(self, self._timeout)
         if client.routes:
             self._send()
         else:
@@ -209,7 +241,7 @@ class _Call:
         self._end_attempt()
         if self._retry is not None:
             self._retry.cancel()
-        self._client.calls.pop(self, None)
+        self._client.forget(self)
 
     def stop(self) -> None:
         if self in self._client.calls:
@@ -228,21 +260,21 @@ class _Call:
     def _send(self) -> None:
         client = self._client
         service, headers, body = self.request
-        transport, url, signer = client.routes[service]
+        pool, _, signer = client.routes[service]
         assert client.keyring.settings is not None
         keys = self._keys = client.keyring.settings.keys
         now = self._signed_at = client.reactor.seconds() + client.skew
         client.counters["api_calls", self._operation] += 1
-        reader = self._reader = ResponseReader(self._answered, self._disconnected)
-        transport.post(url, signer.sign(keys, now, headers, body), body, reader)
+        self._pool = pool
+        pool.post(header_lines(signer.sign(keys, now, headers, body)), body, self)
 
-    def _answered(self, response: Any, body: bytearray) -> None:
-        self._reader = None
+    def answered(self, code: int, headers: dict[bytes, bytes], body: bytearray) -> None:
+        self._pool = None
         outages = self._client.outages
-        if outages.failures and response.code < 500:
+        if outages.failures and code < 500:
             outages.answered(self.request[0])
-        if response.code != 200:
-            self._rejected(response, bytes(body))
+        if code != 200:
+            self._rejected(Response(code, headers), bytes(body))
             return
         try:
             value = self._decode(body)
@@ -250,18 +282,16 @@ class _Call:
             self._unavailable("MalformedResponse", f"{type(error).__name__}: {error}")
             return
         if type(value) is dict and value.get("Failed"):
-            value["RequestId"] = wire.read_request_id(response)
+            value["RequestId"] = wire.read_request_id(Response(code, headers))
         # Handlers run from here, and their memory should reuse this rather than add to it.
         body.clear()
-        assert self._deadline is not None
-        self._deadline.cancel()
         del self._client.calls[self]
         # The canceller makes a cycle of the two; break it, so that the body is freed at once.
         result = self.result
         del self.result, self.request
         result.callback(value)
 
-    def _rejected(self, response: Any, body: bytes) -> None:
+    def _rejected(self, response: Response, body: bytes) -> None:
         code, detail = wire.read_error(response, body)
         detail = self._keys.redact(detail)
         keyring = self._client.keyring
@@ -288,8 +318,8 @@ class _Call:
                 error = AwsUnavailable(*call, error.request_id)
             self._fail(error)
 
-    def _correct_clock(self, response: Any) -> bool:
-        date = parsedate_tz(response.headers.getRawHeaders("date", [""])[0])
+    def _correct_clock(self, response: Response) -> bool:
+        date = parsedate_tz(response.header(b"date") or "")
         if self._clock_corrected or date is None:
             return False
         server_time = mktime_tz(date)
@@ -299,12 +329,13 @@ class _Call:
         self._clock_corrected = True
         return True
 
-    def _disconnected(self, reason: str) -> None:
-        url = self._client.routes[self.request[0]][1].decode()
+    def disconnected(self, reason: str) -> None:
+        self._pool = None
+        url = self._client.routes[self.request[0]][1]
         self._unavailable("ConnectionFailed", f"{url}: {reason}")
 
-    def _time_out(self) -> None:
-        awaited = "credentials" if self._reader is None else "complete answer"
+    def time_out(self) -> None:
+        awaited = "credentials" if self._pool is None else "complete answer"
         self._unavailable("Timeout", f"no {awaited} in {self._timeout:g} s")
 
     def _unavailable(self, code: str, detail: str) -> None:
@@ -326,8 +357,7 @@ class _Call:
 
     def _end_attempt(self) -> None:
         self._client.keyring.forget(self._keys_loaded)
-        if self._deadline is not None and self._deadline.active():
-            self._deadline.cancel()
-        if self._reader is not None:
-            self._reader.abort()
-            self._reader = None
+        self.deadline = math.inf
+        if self._pool is not None:
+            self._pool.abort(self)
+            self._pool = None

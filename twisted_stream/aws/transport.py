@@ -1,123 +1,106 @@
-"""POSTs over one persistent pool, each of which can be aborted at any stage."""
+"""POSTs over one pool of connections, each of which can be aborted at any stage."""
 
 import os
 import ssl
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from urllib.parse import urlsplit
-from weakref import WeakSet
 
-from twisted.internet.defer import Deferred, DeferredList, succeed
+from twisted.internet.defer import Deferred, DeferredList
 from twisted.internet.endpoints import wrapClientTLS
-from twisted.internet.interfaces import IProtocol, IProtocolFactory, IStreamClientEndpoint
-from twisted.internet.protocol import Protocol, connectionDone
+from twisted.internet.interfaces import IStreamClientEndpoint
+from twisted.internet.protocol import Factory
 from twisted.internet.ssl import OpenSSLDefaultPaths, optionsForClientTLS
-from twisted.internet.task import deferLater
 from twisted.python.failure import Failure
-from twisted.web.client import HTTPConnectionPool, Request, ResponseDone  # type: ignore[attr-defined]
-from twisted.web.http import PotentialDataLoss
-from twisted.web.http_headers import Headers
-from zope.interface import implementer
 
+from twisted_stream.aws.http import Asker, HttpConnection
 from twisted_stream.aws.proxies import TunnelEndpoint, proxy_for
 from twisted_stream.plumbing.hosts import check_host, host_endpoint
 from twisted_stream.plumbing.tls import read_trust_root
+from twisted_stream.plumbing.waiting import Timer
 
-MAX_IDLE_CONNECTIONS = 1024
 IDLE_TIMEOUT = 30
 """Short, since a NAT gateway or a load balancer forgets an idle connection without a word."""
 
-_Way = tuple[IStreamClientEndpoint, bytes, Mapping[bytes, Sequence[bytes]]]
-"""Where to connect, the request's target, and the headers that a proxy needs."""
 
+class Pool:
+    """The connections to one URL. The latest idle one is used next, so that the rest can close."""
 
-class ResponseReader(Protocol):
-    """Collects one request's response."""
+    def __init__(self, reactor: Any, endpoint: IStreamClientEndpoint, start: bytes) -> None:
+        self._now = reactor.seconds
+        self._endpoint = endpoint
+        self._start = start
+        self._factory: Factory = Factory.forProtocol(self._new_connection)
+        self._factory.noisy = False
+        self._open: set[HttpConnection] = set()
+        self._idle: dict[HttpConnection, None] = {}
+        self._connecting: dict[Asker, Deferred[Any]] = {}
+        self._expiry = Timer(reactor, self._close_stale)
 
-    _response: Any = None
-    _over = False
-
-    def __init__(
-        self, on_response: Callable[[Any, bytearray], None], on_failure: Callable[[str], None]
-    ) -> None:
-        self._on_response = on_response
-        self._on_failure = on_failure
-        self._chunks: list[bytes] = []
-
-    def follow(self, request: Deferred[Any]) -> None:
-        self._request = request
-        request.addCallbacks(self._read_body, self._fail)
-
-    def abort(self) -> None:
-        """Close the socket. Neither callback is called after this."""
-        if self._over:
-            return
-        self._over = True
-        if self.transport is None:
-            self._request.cancel()
+    def post(self, head: bytes, body: bytes, asker: Asker) -> None:
+        """``head`` is whole header lines."""
+        request = b"%b%bcontent-length: %d\r\n\r\n%b" % (self._start, head, len(body), body)
+        if self._idle:
+            self._idle.popitem()[0].ask(request, asker)
         else:
-            # Cancelling does nothing once the headers are in.
-            self.transport.stopProducing()  # type: ignore[attr-defined]
+            connecting: Deferred[Any] = self._endpoint.connect(self._factory)
+            self._connecting[asker] = connecting
+            connecting.addBoth(self._connected, request, asker)
 
-    def dataReceived(self, data: bytes) -> None:
-        self._chunks.append(data)
+    def abort(self, asker: Asker) -> None:
+        """Close the socket that carries its request, if any. It is told nothing more."""
+        if (connecting := self._connecting.pop(asker, None)) is not None:
+            connecting.cancel()
+        elif asker.connection is not None and asker.connection.asker is asker:
+            asker.connection.abort()
 
-    def connectionLost(self, reason: Failure = connectionDone) -> None:
-        if reason.type is not ResponseDone and reason.type is not PotentialDataLoss:
-            self._fail(reason)
-        elif not self._over:
-            self._over = True
-            response, self._response = self._response, None
-            body = bytearray().join(self._chunks)
-            self._chunks.clear()
-            self._on_response(response, body)
+    def close(self) -> Deferred[Any]:
+        """Fires once every socket is closed, whatever the other end does."""
+        for asker in list(self._connecting):
+            self.abort(asker)
+        closing = [connection.closed.wait() for connection in self._open]
+        for connection in list(self._open):
+            connection.abort()
+        self._expiry.cancel()
+        return DeferredList(closing)
 
-    def _read_body(self, response: Any) -> None:
-        self._response = response
-        response.deliverBody(self)
+    def _new_connection(self) -> HttpConnection:
+        return HttpConnection(self._keep, self._forget)
 
-    def _fail(self, reason: Failure) -> None:
-        if not self._over:
-            self._over = True
-            while causes := getattr(reason.value, "reasons", None):
-                reason = causes[0]
-            self._on_failure(f"{type(reason.value).__name__}: {reason.getErrorMessage()}")
+    def _connected(self, result: HttpConnection | Failure, request: bytes, asker: Asker) -> None:
+        is_wanted = self._connecting.pop(asker, None) is not None
+        if isinstance(result, Failure):
+            if is_wanted:
+                asker.disconnected(f"{type(result.value).__name__}: {result.getErrorMessage()}")
+            return
+        self._open.add(result)
+        result.closed.wait().addCallback(lambda _: self._open.discard(result))
+        if not is_wanted:
+            result.abort()
+        elif result.closed.is_set:
+            asker.disconnected("the connection was closed at once")
+        else:
+            result.ask(request, asker)
 
+    def _keep(self, connection: HttpConnection) -> None:
+        connection.idle_since = self._now()
+        self._idle[connection] = None
+        self._expiry.ensure(IDLE_TIMEOUT)
 
-class _SignedHeaders(Headers):
-    """Sent exactly as they were signed, which also saves normalising each on every request."""
+    def _forget(self, connection: HttpConnection) -> None:
+        self._idle.pop(connection, None)
 
-    def __init__(self, headers: Mapping[bytes, Sequence[bytes]]) -> None:
-        self._headers = headers
-
-    def getRawHeaders(self, name: Any, default: Any = None) -> Any:
-        return self._headers.get(name.lower(), default)
-
-    def getAllRawHeaders(self) -> Any:
-        return self._headers.items()
-
-
-class _Post(Request):
-    """A body that is already in memory needs no producer, which would cost four Deferreds."""
-
-    def __init__(self, path: bytes, headers: Mapping[bytes, Sequence[bytes]], body: bytes) -> None:
-        signed = _SignedHeaders(headers)
-        super().__init__(b"POST", path, signed, None, persistent=True)  # type: ignore[no-untyped-call]
-        self._body = body
-
-    def writeTo(self, transport: Any) -> Deferred[None]:
-        length = b"Content-Length: %d\r\n" % len(self._body)
-        self._writeHeaders(transport, length)  # type: ignore[no-untyped-call]
-        transport.write(self._body)
-        return succeed(None)
+    def _close_stale(self) -> None:
+        for connection in list(self._idle):
+            left = connection.idle_since + IDLE_TIMEOUT - self._now()
+            if left > 1:
+                self._expiry.ensure(min(left, IDLE_TIMEOUT))
+                return
+            connection.abort()
 
 
 class Transport:
-    """Reaches ``urls``, through ``via`` if that is given, or else the environment's proxy.
-
-    It asks Twisted's pool for a connection as ``Agent`` does. ``Agent`` would also parse the
-    URL anew for each request, which is a tenth of what a request costs.
-    """
+    """Reaches ``urls``, through ``via`` if that is given, or else the environment's proxy."""
 
     def __init__(
         self,
@@ -127,33 +110,13 @@ class Transport:
         via: IStreamClientEndpoint | None,
     ) -> None:
         self._reactor = reactor
-        self._connections: WeakSet[Any] = WeakSet()
         self._ca_file = ca_file
-        self._ways = {url.encode(): self._way_to(url, via) for url in set(urls)}
-        self._pool = HTTPConnectionPool(reactor)
-        self._pool.maxPersistentPerHost = MAX_IDLE_CONNECTIONS
-        self._pool.cachedConnectionTimeout = IDLE_TIMEOUT
-        self._pool.retryAutomatically = False
-
-    def post(
-        self,
-        url: bytes,
-        headers: Mapping[bytes, Sequence[bytes]],
-        body: bytes,
-        reader: ResponseReader,
-    ) -> None:
-        endpoint, target, for_proxy = self._ways[url]
-        request = _Post(target, {**headers, **for_proxy} if for_proxy else headers, body)
-        reader.follow(self._pool.getConnection(url, endpoint).addCallback(_send, request))
+        self.pools = {url: self._way_to(url, via) for url in set(urls)}
 
     def close(self) -> Deferred[Any]:
-        """Fires once every socket is closed, whatever the other end does."""
-        if all(connection.state == "CONNECTION_LOST" for connection in self._connections):
-            return self._abort_all()
-        # This may be inside a connection's own connectionLost, where its abort() would never fire.
-        return deferLater(self._reactor, 0, self._abort_all)
+        return DeferredList([pool.close() for pool in self.pools.values()])
 
-    def _way_to(self, url: str, via: IStreamClientEndpoint | None) -> _Way:
+    def _way_to(self, url: str, via: IStreamClientEndpoint | None) -> Pool:
         parts = urlsplit(url)
         host, secure = parts.hostname or "", parts.scheme == "https"
         port, target = parts.port or (443 if secure else 80), parts.path or "/"
@@ -171,7 +134,8 @@ class Transport:
                 target = f"http://{parts.netloc}{target}"
         endpoint = self._with_tls(endpoint, host) if secure else endpoint
         for_proxy = proxy.headers if proxy and not secure else {}
-        return _RecordingEndpoint(endpoint, self._connections), target.encode(), for_proxy
+        start = b"POST %b HTTP/1.1\r\n%b" % (target.encode(), header_lines(for_proxy))
+        return Pool(self._reactor, endpoint, start)
 
     def _with_tls(self, endpoint: IStreamClientEndpoint, host: str) -> IStreamClientEndpoint:
         if self._ca_file:
@@ -180,13 +144,9 @@ class Transport:
             trust = _SystemOrBundle()
         return wrapClientTLS(optionsForClientTLS(host, trust), endpoint)
 
-    def _abort_all(self) -> Deferred[Any]:
-        closed = [self._pool.closeCachedConnections()]
-        for connection in list(self._connections):
-            if connection.state != "CONNECTION_LOST":
-                closed.append(connection.abort())
-                connection.transport.abortConnection()
-        return DeferredList(closed)
+
+def header_lines(headers: Mapping[bytes, Sequence[bytes]]) -> bytes:
+    return b"".join([b"%b: %b\r\n" % (name, value) for name, [value] in headers.items()])
 
 
 class _SystemOrBundle(OpenSSLDefaultPaths):
@@ -199,24 +159,3 @@ class _SystemOrBundle(OpenSSLDefaultPaths):
             from botocore.httpsession import get_cert_path
 
             context.load_verify_locations(get_cert_path(True))
-
-
-def _send(connection: Any, request: Any) -> Any:
-    return connection.request(request)
-
-
-@implementer(IStreamClientEndpoint)
-class _RecordingEndpoint:
-    """Notes each connection: the pool knows only the idle ones, and closes those politely."""
-
-    def __init__(self, endpoint: IStreamClientEndpoint, connections: WeakSet[Any]) -> None:
-        self._endpoint = endpoint
-        self._connections = connections
-
-    def connect(self, protocolFactory: IProtocolFactory) -> Deferred[IProtocol]:
-        protocolFactory.noisy = False  # type: ignore[attr-defined]
-        return self._endpoint.connect(protocolFactory).addCallback(self._note)
-
-    def _note(self, connection: IProtocol) -> IProtocol:
-        self._connections.add(connection)
-        return connection

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from functools import cache
 from hashlib import md5
-from typing import Any, cast
+from typing import Any
 from urllib.parse import quote
 from xml.etree import ElementTree
 
 import msgspec
 
 from twisted_stream.aws.errors import AwsError, AwsUnavailable, classify, short_code
+from twisted_stream.aws.http import Response
 from twisted_stream.aws.limits import MAX_BATCH_ENTRIES
 
 ENTRY_IDS = [str(number) for number in range(MAX_BATCH_ENTRIES)]
@@ -97,8 +98,8 @@ def _unfold(element: ElementTree.Element) -> Any:
     return dict(children)
 
 
-def read_request_id(response: Any) -> str | None:
-    return cast(str | None, response.headers.getRawHeaders("x-amzn-requestid", [None])[0])
+def read_request_id(response: Response) -> str | None:
+    return response.header(b"x-amzn-requestid")
 
 
 def md5_of(body: str) -> str:
@@ -116,7 +117,7 @@ def check_digests(response: dict[str, Any], entries: list[dict[str, Any]]) -> di
     return response
 
 
-def read_error(response: Any, body: bytes) -> tuple[str, str]:
+def read_error(response: Response, body: bytes) -> tuple[str, str]:
     """The code and the message of a response that is not a success."""
     code = message = ""
     try:
@@ -130,7 +131,7 @@ def read_error(response: Any, body: bytes) -> tuple[str, str]:
     except MALFORMED:
         pass  # A proxy's page, perhaps: the status is all there is to go by.
     code = short_code(code)
-    legacy = short_code(response.headers.getRawHeaders("x-amzn-query-error", [""])[0].split(";")[0])
+    legacy = short_code((response.header(b"x-amzn-query-error") or "").split(";")[0])
     # Errors that SQS's model lacks have their documented name only in the header.
     if legacy and code in ("", legacy + "Exception"):
         code = legacy
