@@ -7,6 +7,7 @@ from twisted.logger import formatEvent, globalLogPublisher
 from twisted.trial.unittest import TestCase
 
 from tests.conformance.rigs import OnArtemis, OnEmbeddedAmqp, OnRabbitMq
+from tests.support import proxy
 from tests.support.proxy import Proxy
 from twisted_stream import App
 from twisted_stream.amqp import AmqpBroker
@@ -73,6 +74,20 @@ class RabbitCase(OnRabbitMq, Case):
                 link.advance()
                 connection.wait(lambda delivery=delivery: delivery.settled)
                 self.assertEqual(delivery.remote_state, delivery.ACCEPTED)
+
+    def drop_at(self, marker):
+        """Cut the connection whenever the broker sends `marker`. Returns the times of the cuts."""
+        cuts, forward = [], proxy._End.dataReceived
+
+        def received(end, data):
+            if marker in data:
+                cuts.append(self.reactor.seconds())
+                self.proxy.cut()
+            else:
+                forward(end, data)
+
+        self.patch(proxy._End, "dataReceived", received)
+        return cuts
 
     async def reconnected(self, service, times=1):
         counters = service.brokers["main"].counters

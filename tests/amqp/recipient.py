@@ -9,7 +9,7 @@ from twisted_stream.interfaces import IRecipient
 class Recipient:
     name = "probe"
     capacity = 1
-    wants_dead_letter_queue = False
+    wants_dead_letter_queue = ordered = False
     max_attempts = dead_letter = refusal = None
 
     def __init__(self, case, window, room):

@@ -6,27 +6,12 @@ from twisted.internet.threads import deferToThread
 
 from tests.amqp.cases import ArtemisCase, Case, EmbeddedCase, RabbitCase
 from tests.amqp.recipient import Recipient
-from tests.support import proxy
 from twisted_stream import App, ConfigError
 from twisted_stream.amqp import AmqpBroker, probation, sender, subscription
 from twisted_stream.testing.conformance_harness import numbered
 
 
 class RepeatedFaultTests(RabbitCase):
-    def drop_at(self, marker):
-        """Cut the connection whenever the broker sends `marker`. Returns the times of the cuts."""
-        cuts, forward = [], proxy._End.dataReceived
-
-        def received(end, data):
-            if marker in data:
-                cuts.append(self.reactor.seconds())
-                self.proxy.cut()
-            else:
-                forward(end, data)
-
-        self.patch(proxy._End, "dataReceived", received)
-        return cuts
-
     async def test_connection_that_drops_at_one_message_backs_off(self):
         queue, cuts = self.make_queue(), self.drop_at(b"poison")
         self.rabbit.send(queue.name, ["poison", *numbered(20)])

@@ -58,6 +58,7 @@ class AmqpSubscription:
         self._attaching: Deferred[None] | None = None
         self._problem: str | None = None
         self._drained: Latch[None] | None = None
+        self._takes_all_back = self._has_granted = False
         self._void_credit = 0
         """Artemis ends a drain even midway through a large message. The rest needs new credit,
         and until the next drain the broker counts that message twice."""
@@ -86,6 +87,10 @@ class AmqpSubscription:
             self._read_on.ensure(0)
         if self._ledger.is_taking and (demand := self._consumer.demand()):
             held, vacancies, window = demand
+            if self._takes_all_back:
+                # The order survives a return only if each link takes all that the last one held.
+                held = max(held, len(self._ledger.unsettled)) if self._has_granted else 0
+                window, self._has_granted = self._credit, True
             if not intake.waiting:
                 credit = min(self._credit, window)
                 outstanding = native.credit(link.pointer) - self._void_credit
@@ -167,6 +172,8 @@ class AmqpSubscription:
                 link.close()
                 raise
         self.capabilities, self._void_credit = found, 0
+        self._takes_all_back = source.queues_returns and self._consumer.ordered
+        self._has_granted = False
         self._intake = Intake(connection, link, self._consumer.has_room, self._deliver)
         self._connector.probation.attached(self._standing)
         link.on_news = self._receive

@@ -58,6 +58,9 @@ class IRecipient(Interface):
     capacity: int = Attribute("How many messages the handlers take at once: slots times batch.")
     max_attempts: int | None = Attribute("The user's cap, if any.")
     dead_letter: Address | None = Attribute("The user's target, which exists by ``open``.")
+    ordered: bool = Attribute(
+        "Whether it keeps the order of arrival, which a return must not upset."
+    )
     wants_dead_letter_queue: bool = Attribute(
         "Whether the user left it open where dead letters go, so that ``open`` may make a queue."
     )

@@ -55,6 +55,8 @@ class Source:
     counts_retries: bool = True
     counts_returns: bool = True
     """If not, a message shows only whether it has been delivered before."""
+    queues_returns: bool = False
+    """What a link leaves unsettled goes behind what earlier links left, not to its old place."""
     delivery_limit: int | None = None
     returns_annotation: bytes = b""
     """Tells how far a message has come toward the limit."""

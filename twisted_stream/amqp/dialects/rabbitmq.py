@@ -77,6 +77,7 @@ class RabbitMq(Dialect):
             counts_retries=is_quorum and limit != 0 and is_known,
             delivery_limit=limit,
             counts_returns=is_quorum,
+            queues_returns=is_quorum,
             returns_annotation=b"x-delivery-count",
             capabilities=found,
         )

@@ -35,7 +35,7 @@ class Abstainer:
     stop_timeout = 25.0
     max_attempts: int | None = None
     dead_letter: Address | None = None
-    wants_dead_letter_queue = False
+    wants_dead_letter_queue = ordered = False
 
     def demand(self) -> tuple[int, int, int] | None:
         return None

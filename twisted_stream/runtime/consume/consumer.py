@@ -67,6 +67,7 @@ class Consumer(Service):
         )
         targets = [each.dead_letter.address for each in bindings if each.dead_letter]
         self.dead_letter = targets[0] if targets and not self.wants_dead_letter_queue else None
+        self.ordered = any(each.subscriber.options["ordered"] for each in bindings)
         self.stop_timeout = parts.stop_timeout
         self.state = State.NEW
         self.paused = False
