@@ -41,6 +41,7 @@ setup(
             *OTEL,
             "attrs",
             "boto3>=1.35",
+            "cloudevents>=2.2",
             "httpx",
             "hypothesis",
             "jsonschema",

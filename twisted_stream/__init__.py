@@ -3,6 +3,8 @@
 from twisted_stream.app import App
 from twisted_stream.backoff import Backoff
 from twisted_stream.codecs import Cbor, ICodec, Json, MessagePack, Raw
+from twisted_stream.codecs.cloud_events import CloudEvents
+from twisted_stream.codecs.s3_events import S3Event, S3Events, S3Record
 from twisted_stream.context import CallNext, Context, Handled, Publication, PublishNext
 from twisted_stream.errors import (
     AccessDenied,
@@ -11,6 +13,7 @@ from twisted_stream.errors import (
     DecodeError,
     EncodeError,
     HandlerTimeout,
+    Ignored,
     NotFound,
     PublishAllError,
     PublishTimeout,
@@ -39,6 +42,7 @@ __all__ = [
     "BrokerError",
     "CallNext",
     "Cbor",
+    "CloudEvents",
     "ConfigError",
     "Context",
     "DecodeError",
@@ -48,6 +52,7 @@ __all__ = [
     "IBroker",
     "ICodec",
     "IHandler",
+    "Ignored",
     "Json",
     "Message",
     "MessagePack",
@@ -63,6 +68,9 @@ __all__ = [
     "Refused",
     "RequestTimeout",
     "Router",
+    "S3Event",
+    "S3Events",
+    "S3Record",
     "ServiceStopped",
     "StreamError",
     "StreamService",

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from typing import Any, TypeVar, overload
 
 from twisted_stream.codecs import Codec, codec_for, decode_error, decoder_for
+from twisted_stream.codecs.event_modes import is_structured, read_event
+from twisted_stream.codecs.interface import is_envelope
 from twisted_stream.headers import CONTENT_TYPE, MESSAGE_ID, PARTITION_KEY
 
 T = TypeVar("T")
@@ -58,14 +60,24 @@ class Message:
     @overload
     def decode(self, payload_type: object = ..., codec: Codec | None = None) -> Any: ...
     def decode(self, payload_type: object = Any, codec: Codec | None = None) -> Any:
-        """The body as ``payload_type``, or ``DecodeError``."""
-        if codec is None:
-            codec = codec_for(self.headers.get(CONTENT_TYPE))
-        decode = decoder_for(codec, payload_type)
+        """The body, or an envelope's content, as ``payload_type``; or ``DecodeError``."""
         try:
-            return decode(self.body)
+            content = self._content_for(codec)
         except Exception as error:
             raise decode_error(error) from None
+        decode = decoder_for(codec or codec_for(content.header(CONTENT_TYPE)), payload_type)
+        try:
+            return decode(content.body)
+        except Exception as error:
+            raise decode_error(error) from None
+
+    def _content_for(self, codec: Any) -> "Message":
+        if is_envelope(codec):
+            opened: Message = codec.open(self)
+            return opened
+        if codec is None and is_structured(self.header(CONTENT_TYPE)):
+            return Message(*read_event(self.body, self.headers))
+        return self
 
     def _read_headers(self) -> Headers:
         return {}

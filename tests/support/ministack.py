@@ -75,7 +75,7 @@ class Ministack:
             "TMPDIR": str(self.folder),
             "BIND_HOST": self.host,
             "GATEWAY_PORT": str(self.port),
-            "SERVICES": "sqs,sns,iam,sts",
+            "SERVICES": "sqs,sns,iam,sts,s3,events",
             "SFTP_ENABLED": "0",
             "IOT_MTLS_ENABLED": "0",
             "AUTH": "true",

@@ -38,6 +38,7 @@ class AmqpAddress(Address):
     """
 
     kind: ClassVar[str] = "amqp"
+    has_event_binding: ClassVar[bool] = True
 
     _: KW_ONLY
     routing: Literal["queue", "topic", "raw"] = "queue"

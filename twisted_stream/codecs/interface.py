@@ -16,7 +16,12 @@ _VERBATIM = (str, *BINARY)
 
 
 class ICodec(Interface):
-    """A body format. ``bytes`` and ``str`` payloads pass by every codec untouched."""
+    """A body format. ``bytes`` and ``str`` payloads pass by every codec untouched.
+
+    One that also has ``open(message: Message) -> Message`` is an envelope. That is called first:
+    ``when``, the decoder and ``ctx.message`` see what it returns, and copies keep the original.
+    If it raises ``Ignored`` the message is logged and acked; any other exception means junk.
+    """
 
     content_type: str | None = Attribute("Sent as ``content-type`` with what this encodes.")
 
@@ -55,6 +60,15 @@ class Raw:
         raise TypeError("it gives bytes or str")
 
 
+def is_codec(value: object) -> bool:
+    parts = ("content_type", "encode", "decoder")
+    return not isinstance(value, type) and all(hasattr(value, part) for part in parts)
+
+
+def is_envelope(codec: object) -> bool:
+    return hasattr(codec, "open")
+
+
 def decoder_for(codec: Codec, payload_type: Any) -> Decoder:
     try:
         return _cached_decoder(codec, payload_type)
@@ -77,6 +91,14 @@ _cached_decoder: Callable[..., Decoder] = lru_cache(256)(_decoder)
 
 def is_verbatim(cls: type) -> bool:
     return issubclass(cls, _VERBATIM) and not issubclass(cls, Enum)
+
+
+def content_type_of(codec: Codec, cls: Any) -> str:
+    """What a payload of this class is, where that has to be said."""
+    content_type = codec.content_type
+    if isinstance(cls, type) and is_verbatim(cls):
+        content_type = encode(codec, "" if issubclass(cls, str) else b"")[1]
+    return content_type or "application/octet-stream"
 
 
 def encode(codec: Codec, payload: Any) -> tuple[bytes, str | None, bool]:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, TypedDict, get_type_hints
 
 from twisted_stream.backoff import Backoff
 from twisted_stream.codecs import JSON, Codec
+from twisted_stream.codecs.interface import is_codec
 from twisted_stream.context import Middleware, PublishMiddleware, SettleHook
 from twisted_stream.declaration.matching import conditions_of
 from twisted_stream.declaration.tables import BackoffTable, BreakerTable, RateTable
@@ -43,11 +44,6 @@ def _must(be: str, test: Callable[[Any], bool]) -> Callable[[str, Any], None]:
     return check
 
 
-def _is_codec(value: object) -> bool:
-    parts = ("content_type", "encode", "decoder")
-    return not isinstance(value, type) and all(hasattr(value, part) for part in parts)
-
-
 def _check_dead_letter(option: str, value: object) -> None:
     if value is not DISCARD and value is not BROKER:
         check_destination(option, value)
@@ -64,7 +60,7 @@ _BACKOFF = Rule(
 _ON_ERROR = Rule(
     _must("an Outcome or FAIL_FAST", lambda it: it is FAIL_FAST or isinstance(it, Outcome))
 )
-_CODEC = Rule(_must("an ICodec object, such as Json()", _is_codec), JSON)
+_CODEC = Rule(_must("an ICodec object, such as Json()", is_codec), JSON)
 _RATE = Rule(_must("a Rate", lambda it: isinstance(it, Rate)), in_config=RateTable)
 _BREAKER = Rule(_must("a Breaker", lambda it: isinstance(it, Breaker)), in_config=BreakerTable)
 _CHAIN = Rule(default=(), adds_up=True)

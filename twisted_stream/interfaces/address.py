@@ -25,6 +25,8 @@ class Address:
 
     kind: ClassVar[str]
     """The ``kind`` of the brokers that serve this descriptor."""
+    has_event_binding: ClassVar[bool] = False
+    """Whether a CloudEvent goes here in binary mode, by the AMQP binding, and not structured."""
 
     name: str
     _: KW_ONLY

@@ -10,6 +10,8 @@ from twisted.logger import globalLogPublisher
 from twisted.python.failure import Failure
 
 from twisted_stream.app import App
+from twisted_stream.codecs import Raw
+from twisted_stream.codecs.cloud_events import CloudEvents
 from twisted_stream.context import Handled, PublishOptions
 from twisted_stream.declaration.subscriber import Subscriber
 from twisted_stream.errors import ConfigError, StreamError
@@ -110,10 +112,13 @@ class TestApp:
         place = self._names.place(name)
         self._deployment.traffic.places[place] = None
         codecs = [each.subscriber.options["codec"] for each in self._names.readers(place)]
-        options["codec"] = options.get("codec") or [*codecs, self.service.app.codec][0]
+        given, codecs = options.get("codec"), codecs or [self.service.app.codec]
         send = self._deployment.producer(place.broker).publish
         address = replace(place.address, broker=None)
-        receipts = [send(address, payload, **options) for payload in payloads]
+        receipts = []
+        for payload in payloads:
+            options["codec"] = given or _codec_for(payload, codecs)
+            receipts.append(send(address, payload, **options))
         confirmed = DeferredList(receipts, consumeErrors=True)
         for _, result in self._wait(confirmed, PATIENCE, TURNS_A_MESSAGE * len(receipts)):
             if isinstance(result, Failure):
@@ -299,3 +304,12 @@ class TestApp:
         finally:
             globalLogPublisher.removeObserver(observer)
             self._alarms.check_errors()
+
+
+def _codec_for(payload: Any, codecs: list[Any]) -> Any:
+    """That of the readers, who may each know the CloudEvents type of another class."""
+    if not isinstance(codecs[0], CloudEvents):
+        return codecs[0]
+    if isinstance(payload, bytes):
+        return Raw()
+    return next((it for it in codecs if it.type_of(type(payload))), codecs[0])

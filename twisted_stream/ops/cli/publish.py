@@ -10,6 +10,7 @@ import msgspec
 from twisted.internet.defer import CancelledError, Deferred
 
 from twisted_stream.codecs import Json, encode
+from twisted_stream.codecs.cloud_events import CloudEvents
 from twisted_stream.errors import ConfigError, PublishTimeout, StreamError
 from twisted_stream.headers import PARTITION_KEY
 from twisted_stream.interfaces import Outgoing
@@ -52,7 +53,10 @@ class _Composer:
             for binding in session.service.plugin_host.bindings.values()
             if binding.source.identity == place.identity
         ]
-        self._codec = codecs[0] if codecs else session.service.app.codec
+        codec = codecs[0] if codecs else session.service.app.codec
+        self._events = codec if isinstance(codec, CloudEvents) else None
+        self._codec = self._events.data if self._events else codec
+        self._to, self._now = place.address, session.reactor.seconds
         self._as_text = options.text
         self._headers = dict(options.header)
         header_key = self._headers.pop(PARTITION_KEY, None)
@@ -77,6 +81,8 @@ class _Composer:
         if self._key_field:
             key = self._key_in(_parse(text, Any))
         message.headers, message.key = self._headers, key
+        if self._events:
+            self._events.seal(message, str if self._as_text else dict, self._to, self._now())
         return message
 
     def _key_in(self, value: object) -> str:

@@ -1,6 +1,7 @@
 """From a user's publish call to an encoded message in a sender's hands."""
 
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,7 @@ from twisted_stream.codecs import Codec, encode
 from twisted_stream.context import Publication, PublishMiddleware, PublishOptions
 from twisted_stream.errors import ConfigError, StreamError
 from twisted_stream.headers import MESSAGE_ID, PARTITION_KEY
-from twisted_stream.interfaces import Destination, Outgoing
+from twisted_stream.interfaces import Address, Destination, Outgoing
 from twisted_stream.plumbing.values import check_names, listed_payloads, seconds
 from twisted_stream.runtime.destinations import Destinations, Route
 from twisted_stream.runtime.publish.batch import Batch
@@ -57,8 +58,12 @@ class Publishing:
                 self._confirms.check_room(route)
             if self._middleware and passed is None:
                 return self._through_middleware(route, payload, options, default_dedup_id)
-            message = Outgoing(*encode(options.get("codec") or self._codec, payload))
+            # As encoded(), which would cost every publish a call.
+            codec = options.get("codec") or self._codec
+            message = Outgoing(*encode(codec, payload))
             timeout = _apply(options, message) if options else DEFAULT_TIMEOUT
+            if hasattr(codec, "seal"):
+                codec.seal(message, type(payload), route.address, self._confirms.now())
             if default_dedup_id:
                 message.default_dedup_id = default_dedup_id
             if passed is not None and passed.optional_headers:
@@ -89,9 +94,7 @@ class Publishing:
             options = {**options, "timeout": left}
             ticket.follow(self._through_middleware(ticket.route, payload, options, None))
             return
-        message = Outgoing(*encode(options.get("codec") or self._codec, payload))
-        if options:
-            _apply(options, message)
+        message = encoded(self._codec, payload, options, ticket.route.address, self._confirms.now)
         self._confirms.send_for(ticket, message)
 
     def _through_middleware(
@@ -128,19 +131,29 @@ def checked_for_batch(options: PublishOptions) -> PublishOptions:
     """A copy that the caller cannot change while the batch is under way."""
     sample = Outgoing(b"")
     _apply(options, sample)
-    if sample.dedup_id or MESSAGE_ID in (sample.headers or ()):
+    if sample.dedup_id or not {MESSAGE_ID, "ce-id"}.isdisjoint(sample.headers or ()):
         raise ConfigError(
-            f"publish_all would give every message the same dedup_id or {MESSAGE_ID}, so that all "
-            "but one could be dropped as duplicates; leave it out, or publish them one by one"
+            f"publish_all would give every message the same dedup_id, {MESSAGE_ID} or ce-id, so "
+            "that all but one could be dropped as duplicates; leave it out, or publish one by one"
         )
     headers = options.get("headers")
     return {**options, "headers": {**headers}} if headers else options
 
 
-def encoded(codec: Codec, payload: Any, options: PublishOptions) -> Outgoing:
-    """The message that a publish would send, for what sends it later."""
-    message = Outgoing(*encode(options.get("codec") or codec, payload))
-    _apply(options, message)
+def encoded(
+    codec: Codec,
+    payload: Any,
+    options: PublishOptions,
+    to: Address | None = None,
+    now: Callable[[], float] = time.time,
+) -> Outgoing:
+    """The message that a publish would send. With no ``to``, it is one that suits any broker."""
+    codec = options.get("codec") or codec
+    message = Outgoing(*encode(codec, payload))
+    if options:
+        _apply(options, message)
+    if hasattr(codec, "seal"):
+        codec.seal(message, type(payload), to, now())
     return message
 
 
