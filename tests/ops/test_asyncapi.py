@@ -19,17 +19,22 @@ from twisted_stream import (
     App,
     Backoff,
     Breaker,
+    CloudEvents,
     Json,
     MessagePack,
     Outcome,
     Rate,
+    S3Event,
+    S3Events,
+    S3Record,
     StreamService,
 )
 from twisted_stream.amqp import AmqpAddress, AmqpBroker
 from twisted_stream.aws import SnsTopic, SqsBroker, SqsQueue
 from twisted_stream.ops import asyncapi
+from twisted_stream.testing import TestApp
 
-SCHEMA = Path(__file__).with_name("asyncapi_schema") / "3.0.0.json.gz"
+SCHEMA = Path(__file__).with_name("asyncapi_schema") / "3.1.0.json.gz"
 OFFICIAL = Draft7Validator(json.loads(gzip.decompress(SCHEMA.read_bytes())))
 
 
@@ -123,8 +128,8 @@ class DocumentCase(SynchronousTestCase):
         [reference] = self.document["operations"][operation]["messages"]
         return self.follow(reference)
 
-    def accepts(self, operation, *values):
-        schema = {"allOf": [self.message(operation)["payload"]]}
+    def accepts(self, operation, *values, part="payload"):
+        schema = {"allOf": [self.message(operation)[part]]}
         validator = Draft7Validator({**schema, "components": self.document["components"]})
         return [validator.is_valid(value) for value in values]
 
@@ -308,3 +313,101 @@ class PayloadTests(DocumentCase):
             [self.message(name)["contentType"] for name in ("Order", "str", "bytes")],
             ["application/msgpack", "text/plain; charset=utf-8", "application/octet-stream"],
         )
+
+
+class BindingTests(DocumentCase):
+    def on_aws(self):
+        return self.build({"aws": SqsBroker()})
+
+    def test_the_official_schema_checks_bindings(self):
+        self.app.include(taking(Order), "orders")
+        del self.on_aws()["channels"]["orders"]["bindings"]["sqs"]["queue"]["fifoQueue"]
+        self.assertFalse(OFFICIAL.is_valid(self.document))
+
+    def test_a_queue_has_its_dead_letter_queue_and_its_polling(self):
+        queue = SqsQueue("arn:aws:sqs:us-east-1:1:orders.fifo", wait=5, visibility=60)
+        self.app.include(taking(Order), queue, dead_letter="dead.fifo")
+        operation = self.on_aws()["operations"]["handler"]
+        own, dead = ({"name": name, "fifoQueue": True} for name in ("orders.fifo", "dead.fifo"))
+        binding = self.follow(operation["channel"])["bindings"]["sqs"]
+        self.assertEqual((binding["queue"], binding["deadLetterQueue"]), (own, dead))
+        polling = {"receiveMessageWaitTime": 5, "visibilityTimeout": 60}
+        self.assertEqual(operation["bindings"]["sqs"]["queues"], [own | polling])
+
+    def test_a_queue_whose_handlers_have_different_dead_letters_names_none(self):
+        for name in "ab":
+            self.app.include(taking(Order), "q", name=name, when={"t": name}, dead_letter=name)
+        self.assertNotIn("deadLetterQueue", self.on_aws()["channels"]["q"]["bindings"]["sqs"])
+
+    def test_a_subscription_is_an_operation_on_its_topic(self):
+        for name, field, policy in [
+            ("plain", "filterPolicy", {"kind": ["a"]}),
+            ("fancy", "x-filterPolicy", {"cents": [{"numeric": [">", 5]}]}),
+        ]:
+            queue = SqsQueue(name, create=True, topics=[SnsTopic("news")], filter=policy)
+            self.app.include(taking(Order), queue, name=name)
+            operation = self.on_aws()["operations"][f"subscribe_{name}_to_news"]
+            consumer = {"protocol": "sqs", "endpoint": {"name": name}, "rawMessageDelivery": True}
+            self.assertEqual(
+                operation["bindings"]["sns"]["consumers"], [consumer | {field: policy}]
+            )
+        topic = self.follow(operation["channel"])["bindings"]["sns"]
+        self.assertEqual((topic["name"], topic["ordering"]), ("news", {"type": "standard"}))
+
+    def test_amqp_has_none(self):
+        self.app.include(taking(Order), "orders", dead_letter="dead")
+        self.assertNotIn("bindings", json.dumps(self.build()))
+
+
+class EnvelopeTests(DocumentCase):
+    def published(self, kind, *payloads):
+        """What really travels, for a handler of one type of event and a declared publish."""
+        self.app = App("shop", codec=CloudEvents(source="urn:shop", type={Order: "o", Sent: "s"}))
+        self.app.include(taking(Order), "in", when={"ce-type": "o"})
+        self.app.publishes("out", Sent)
+        t = TestApp(self.app, self, kind=kind)
+        t.publish_all("out", payloads)
+        self.build({"aws": SqsBroker()} if kind == "sqs" else None)
+        return t.published("out")
+
+    def test_handlers_of_one_type_have_a_message_each_with_its_headers(self):
+        self.app.include(taking(Order), "q", name="a", when={"type": {"a", "b"}})
+        self.app.include(taking(Order), "q", name="c", when={"type": "c"})
+        self.build()
+        headers = [{"type": "b"}, {"type": "c"}, {}]
+        self.assertEqual(self.accepts("a", *headers, part="headers"), [True, False, False])
+        self.assertEqual(self.accepts("c", *headers, part="headers"), [False, True, False])
+
+    def test_a_cloud_event_on_amqp_is_its_data_and_headers(self):
+        order, sent = self.published("amqp", Order(1), Sent("sent"))
+        headers = [dict(order.headers), dict(sent.headers)]
+        self.assertEqual(self.accepts("handler", *headers, part="headers"), [True, False])
+        self.assertEqual(self.accepts("send_out", *headers, part="headers"), [False, True])
+        self.assertEqual(self.accepts("handler", json.loads(order.body), {}), [True, False])
+
+    def test_a_cloud_event_on_sqs_is_the_whole_event(self):
+        order, sent = (json.loads(it.body) for it in self.published("sqs", Order(1), Sent("sent")))
+        self.assertEqual(self.message("handler")["contentType"], "application/cloudevents+json")
+        events = [order, sent, order | {"data": {}}]
+        self.assertEqual(self.accepts("handler", *events), [True, False, False])
+        self.assertEqual(self.accepts("send_out", *events), [False, True, False])
+
+    def test_binary_data_in_a_structured_event_is_base64(self):
+        self.app.include(taking(Order), "q", codec=CloudEvents(data=MessagePack()))
+        self.build({"aws": SqsBroker()})
+        self.assertIn("data_base64", self.message("handler")["payload"]["properties"])
+
+    def test_an_s3_event_is_described_as_aws_sends_it(self):
+        self.app.include(taking(S3Event), "q", codec=S3Events())
+        self.assertNotIn("S3Event", self.build()["components"]["schemas"])
+        direct = json.loads(S3Events().encode(S3Event([S3Record("b", "k")])))
+        self.assertEqual(self.accepts("handler", direct, {"records": []}), [True, False])
+
+    def test_another_envelope_is_named(self):
+        class Wrapped(Json):
+            def open(self, message):
+                return message
+
+        self.app.include(taking(Order), "q", codec=Wrapped())
+        self.build()
+        self.assertEqual(self.message("handler")["x-envelope"], "Wrapped")

@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
+from twisted_stream.aws import asyncapi_bindings as bindings
 from twisted_stream.aws import limits
 from twisted_stream.errors import ConfigError
 from twisted_stream.interfaces import Address, TraceNames
@@ -93,6 +94,9 @@ class SnsTopic(AwsAddress):
     def trace_names(self) -> TraceNames:
         return TraceNames("aws.sns", is_on_broker_host=False)
 
+    def channel_bindings(self, dead_letter: Address | None) -> dict[str, Any]:
+        return bindings.of_topic(self)
+
     def check_source(self, batch: int) -> None:
         raise ConfigError(
             f"a handler cannot read the SNS topic {self.name!r} directly; read a queue that is "
@@ -150,6 +154,14 @@ class SqsQueue(AwsAddress):
     @property
     def trace_names(self) -> TraceNames:
         return TraceNames("aws.sqs", "aws_sqs")
+
+    def channel_bindings(self, dead_letter: Address | None) -> dict[str, Any]:
+        return bindings.of_queue(self, dead_letter)
+
+    def operation_bindings(self, channel: Address) -> dict[str, Any]:
+        if channel.is_topic:
+            return bindings.of_subscription(self, channel, self.filter)
+        return bindings.of_polling(self, self.wait, self.visibility)
 
     def existing(self) -> Self:
         return replace(self, create=False, topics=(), filter=None)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from twisted_stream.errors import ConfigError
 
@@ -75,6 +75,14 @@ class Address:
     @property
     def trace_names(self) -> TraceNames:
         return TraceNames(self.kind)
+
+    def channel_bindings(self, dead_letter: "Address | None") -> dict[str, Any]:
+        """AsyncAPI's bindings for this place, whose dead letters go to one on the same broker."""
+        return {}
+
+    def operation_bindings(self, channel: "Address") -> dict[str, Any]:
+        """AsyncAPI's bindings for receiving here, from this place or a subscribed topic."""
+        return {}
 
     def whole(self) -> Self:
         """The topic itself, where this is one subscription to it."""

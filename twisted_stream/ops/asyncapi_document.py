@@ -1,4 +1,4 @@
-"""An AsyncAPI 3 description of a service."""
+"""An AsyncAPI 3.1 description of a service."""
 
 import inspect
 import re
@@ -7,10 +7,11 @@ from dataclasses import asdict
 from typing import Any
 
 from twisted_stream.backoff import Backoff
-from twisted_stream.codecs import Codec, encode
+from twisted_stream.codecs import Codec
 from twisted_stream.headers import REPLY_TO
-from twisted_stream.interfaces import IReplyingBroker
-from twisted_stream.ops.asyncapi_schemas import Json, Mode, Schemas, free_key, type_name
+from twisted_stream.interfaces import Address, IReplyingBroker
+from twisted_stream.ops.asyncapi_messages import message_of
+from twisted_stream.ops.asyncapi_schemas import Json, Schemas, free_key
 from twisted_stream.outcome import DISCARD, Outcome
 from twisted_stream.plumbing.values import present, seconds
 from twisted_stream.runtime.bindings import Binding
@@ -25,13 +26,20 @@ def asyncapi(service: StreamService) -> dict[str, Any]:
     """The document, ready for ``json.dumps``. It needs no I/O, and no started service."""
     app = service.app
     document = _Document(service)
-    for binding in service.plugin_host.bindings.values():
-        document.receive(binding)
+    bindings = service.plugin_host.bindings.values()
+    readers: dict[object, list[Binding]] = {}
+    for binding in bindings:
+        readers.setdefault(binding.source.identity, []).append(binding)
+    for binding in bindings:
+        document.receive(binding, readers[binding.source.identity])
+    for together in readers.values():
+        for topic in together[0].topics:
+            document.subscribe(topic, together)
     for publication, place in zip(app.publications, service.plugin_host.publications, strict=True):
         document.send(place, publication.payload_type)
     info = {"title": str(app.name), "version": str(app.version), "description": app.description}
     return {
-        "asyncapi": "3.0.0",
+        "asyncapi": "3.1.0",
         "info": present(info),
         "servers": document.servers,
         "channels": document.channels,
@@ -55,44 +63,66 @@ class _Document:
         }
         self._channel_keys: dict[tuple[str, bool, str], str] = {}
 
-    def receive(self, binding: Binding) -> None:
-        subscriber = binding.subscriber
-        channel = self._channel(binding.source)
-        payload_types = [subscriber.signature.payload_type]
+    def receive(self, binding: Binding, neighbours: list[Binding]) -> None:
+        """``neighbours`` are all who read its source."""
+        subscriber, source = binding.subscriber, binding.source
+        targets = {each.dead_letter and each.dead_letter.identity for each in neighbours}
+        target = binding.dead_letter if len(targets) == 1 else None
+        dead_letter = target.address if target and target.broker == source.broker else None
         operation = {
             "action": "receive",
             "title": subscriber.name,
             "description": inspect.getdoc(getattr(subscriber.handler, "func", subscriber.handler)),
-            **self._carrying(channel, payload_types, subscriber.options["codec"], "validation"),
+            **self._carrying(self._channel(source, dead_letter), [self._taken_by(binding)]),
             "reply": self._reply(binding),
+            "bindings": source.address.operation_bindings(source.address) or None,
             "x-when": {name: sorted(it) for name, it in subscriber.conditions.items()} or None,
             "x-retry-policy": _retry_policy(binding),
         }
         _add(self.operations, subscriber.name, present(operation))
 
+    def subscribe(self, topic: Place, readers: list[Binding]) -> None:
+        """The readers' queue takes a topic's messages."""
+        queue, channel = readers[0].source.address, self._channel(topic)
+        operation = {
+            "action": "receive",
+            **self._carrying(channel, map(self._taken_by, readers)),
+            "bindings": queue.operation_bindings(topic.address) or None,
+        }
+        _add(self.operations, f"subscribe_{queue.short_name}_to_{channel}", present(operation))
+
     def send(self, place: Place, payload_type: Any) -> None:
         channel = self._channel(place)
-        carried = self._carrying(channel, [payload_type], self._service.app.codec, "serialization")
-        _add(self.operations, f"send_{channel}", {"action": "send", **carried})
+        messages = self._written([payload_type], self._service.app.codec, place)
+        operation = {"action": "send", **self._carrying(channel, messages)}
+        _add(self.operations, f"send_{channel}", operation)
 
     def _reply(self, binding: Binding) -> Json | None:
         subscriber = binding.subscriber
-        types = subscriber.signature.reply_types
+        types, codec = subscriber.signature.reply_types, subscriber.options["codec"]
         if binding.reply_to is not None:
-            channel = self._channel(binding.reply_to)
-            return self._carrying(
-                channel, types or [Any], subscriber.options["codec"], "serialization"
-            )
+            messages = self._written(types or [Any], codec, binding.reply_to)
+            return self._carrying(self._channel(binding.reply_to), messages)
         broker = binding.source.broker
         if not (types and IReplyingBroker.providedBy(self._service.brokers[broker])):
             return None
         channel = self._new_channel(f"{subscriber.name}_reply", broker, {"address": None})
         return {
             "address": {"location": f"$message.header#/{REPLY_TO}"},
-            **self._carrying(channel, types, subscriber.options["codec"], "serialization"),
+            **self._carrying(channel, self._written(types, codec, binding.source)),
         }
 
-    def _channel(self, place: Place) -> str:
+    def _taken_by(self, binding: Binding) -> Json:
+        subscriber, at = binding.subscriber, binding.source.address
+        takes, codec = subscriber.signature.payload_type, subscriber.options["codec"]
+        return message_of(self.schemas, takes, codec, "validation", at, subscriber.conditions)
+
+    def _written(self, types: Iterable[Any], codec: Codec, to: Place) -> list[Json]:
+        return [
+            message_of(self.schemas, it, codec, "serialization", to.address, {}) for it in types
+        ]
+
+    def _channel(self, place: Place, dead_letter: Address | None = None) -> str:
         address = place.address
         identity = (place.broker, address.is_topic, address.name)
         if identity not in self._channel_keys:
@@ -102,35 +132,29 @@ class _Document:
                 "x-kind": "topic" if address.is_topic else "queue",
             }
             self._channel_keys[identity] = self._new_channel(address.name, place.broker, fields)
-        return self._channel_keys[identity]
+        key = self._channel_keys[identity]
+        # It may have been met first as the target of a reply, which knows less of it.
+        if (dead_letter or "bindings" not in self.channels[key]) and (
+            bindings := address.channel_bindings(dead_letter)
+        ):
+            self.channels[key]["bindings"] = bindings
+        return key
 
     def _new_channel(self, name: str, broker: str, fields: Json) -> str:
         servers = [_ref("servers", self._server_keys[broker])]
         return _add(self.channels, name, {**fields, "servers": servers, "messages": {}})
 
-    def _carrying(self, channel: str, types: Iterable[Any], codec: Codec, mode: Mode) -> Json:
-        """Put a message for each type on the channel, and return the references to them."""
+    def _carrying(self, channel: str, messages: Iterable[Json]) -> Json:
+        """Put the messages on the channel, and return the references to them."""
         known = self.channels[channel]["messages"]
         keys: dict[str, None] = {}
-        for payload_type in types:
-            message = self._message(payload_type, codec, mode)
+        for message in messages:
             same = (key for key, each in known.items() if each == message)
             keys[next(same, None) or _add(known, message["name"], message)] = None
         return {
             "channel": _ref("channels", channel),
             "messages": [_ref("channels", channel, "messages", key) for key in keys],
         }
-
-    def _message(self, payload_type: Any, codec: Codec, mode: Mode) -> Json:
-        content_type: str | None
-        if payload_type is bytes:
-            content_type = encode(codec, b"")[1] or "application/octet-stream"
-            payload = {"type": "string", "format": "binary"}
-        else:
-            content_type = encode(codec, "")[1] if payload_type is str else codec.content_type
-            payload = self.schemas.of(payload_type, mode)
-        name = "Message" if payload_type is Any else type_name(payload_type)
-        return present({"name": name, "contentType": content_type, "payload": payload})
 
 
 def _retry_policy(binding: Binding) -> Json:
