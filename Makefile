@@ -26,7 +26,7 @@ torture: servers
 bench: servers
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# RabbitMQ, Artemis and ministack, into .tools/.
+# RabbitMQ, Artemis, ministack and PostgreSQL, into .tools/.
 servers: .venv/.installed-dev
 	$(BIN)/python -m tests.support
 

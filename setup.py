@@ -3,6 +3,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 CBOR = ["cbor2>=6.4"]
+POSTGRES = ["psycopg[binary]>=3.2"]
 PROMETHEUS = ["prometheus-client>=0.20"]
 OTEL = ["opentelemetry-api>=1.25"]
 
@@ -33,15 +34,20 @@ setup(
     ],
     extras_require={
         "cbor": CBOR,
+        "postgres": POSTGRES,
         "prometheus": PROMETHEUS,
         "otel": OTEL,
         "dev": [
             *CBOR,
+            *POSTGRES,
             *PROMETHEUS,
             *OTEL,
+            "aiosqlite",
+            "asyncpg",
             "attrs",
             "boto3>=1.35",
             "cloudevents>=2.2",
+            "django",
             "httpx",
             "hypothesis",
             "jsonschema",
@@ -50,6 +56,7 @@ setup(
             "psutil",
             "pydantic>=2.4",
             "pytest",
+            "sqlalchemy[asyncio]",
             # Pinned, since a new release of a checker brings new findings.
             "mypy==2.4.*",
             "mypy-zope==1.0.*",

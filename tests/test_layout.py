@@ -24,8 +24,9 @@ ALLOWED = {
     "aws": set(),
     "embedded": {"amqp", "aws"},
     "kinds": {"amqp", "aws", "embedded"},
-    "testing": {"runtime", "kinds"},
-    "ops": {"runtime", "kinds"},
+    "sql": {"runtime", "kinds"},
+    "testing": {"runtime", "kinds", "sql"},
+    "ops": {"runtime", "kinds", "sql"},
 }
 PLUG_INS = {"ops", "testing"}
 PLUG_IN_API = {
@@ -119,6 +120,14 @@ class LayoutTests(SynchronousTestCase):
         names = [name for name, path in modules() if path.stem != "__main__"]
         self.assertNotIn("twisted.internet.reactor", loaded_by([PACKAGE, *names]))
 
+    def test_nothing_loads_the_database_unasked(self):
+        tools = [f"{PACKAGE}.{name}" for name in ("ops.cli", "ops.twistd", "testing")]
+        self.assertEqual(loaded_by(tools) & {f"{PACKAGE}.sql", "sqlite3", "psycopg"}, set())
+
+    def test_the_outbox_loads_no_driver_but_the_standard_one(self):
+        drivers = {"psycopg", "asyncpg", "sqlalchemy", "django"}
+        self.assertEqual(loaded_by([f"{PACKAGE}.sql"]) & drivers, set())
+
     def test_production_imports_leave_out_what_is_optional(self):
         parts = ["runtime", "amqp", "aws", "ops"]
         names = [name for name, _ in modules() if name.removeprefix(f"{PACKAGE}.") in parts]
@@ -135,7 +144,7 @@ class PlugInTests(SynchronousTestCase):
             f"{name} imports {target}"
             for name, target in internal_imports()
             if part_of(name) in PLUG_INS
-            and part_of(target) in ALLOWED[part_of(name)]
+            and part_of(target) in ALLOWED[part_of(name)] - {"sql"}
             and target not in PLUG_IN_API
         ]
         self.assertEqual(beyond, [])

@@ -44,6 +44,8 @@ class App(Router):
             defaults.get("publish_middleware", ())
         )
         self.publications: list[Publishes] = []
+        self.uses_database = False
+        """Set by ``Outbox``, so that ``TestApp`` and ``check`` know."""
 
         self.on_startup = HookPoint("on_startup")
         """Before the brokers connect. What the hook returns, or yields, is ``ctx.state``."""

@@ -3,6 +3,7 @@
 from typing import Any
 
 CREATE_IT = "declare it, or set create=True on its descriptor"
+USE_THE_OUTBOX = "the outbox (twisted_stream.sql) keeps any delay"
 
 
 class StreamError(Exception):

@@ -3,10 +3,15 @@
 import os
 from functools import partial
 
-from tests.support import artemis, ministack, rabbitmq
+from tests.support import artemis, ministack, postgres, rabbitmq
 from tests.support.servers import Unavailable
 
-installs = [ministack.install, artemis.install, partial(artemis.install, artemis.OLDEST)]
+installs = [
+    ministack.install,
+    postgres.install,
+    artemis.install,
+    partial(artemis.install, artemis.OLDEST),
+]
 if not os.environ.get(rabbitmq.URL_VARIABLE):
     installs.append(rabbitmq.install)
 

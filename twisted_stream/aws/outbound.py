@@ -24,7 +24,7 @@ from twisted_stream.aws.encoding import (
     write_body,
 )
 from twisted_stream.codecs import BINARY
-from twisted_stream.errors import Refused
+from twisted_stream.errors import USE_THE_OUTBOX, Refused
 from twisted_stream.headers import (
     CONTENT_TYPE,
     CRASHES,
@@ -157,11 +157,13 @@ def _check_count(headers: Collection[object]) -> None:
 
 def _delay(delay: float, destination: AwsAddress) -> int:
     if destination.is_topic:
-        raise Refused("SNS cannot delay a message; leave delay out, or publish to a queue")
+        raise Refused(f"SNS cannot delay a message; {USE_THE_OUTBOX}")
     if destination.fifo:
-        raise Refused("a FIFO queue cannot delay one message; set DelaySeconds on the queue")
+        raise Refused(f"a FIFO queue cannot delay one message; {USE_THE_OUTBOX}")
     if delay > limits.MAX_DELAY:
-        raise Refused(f"delay={delay:g} is more than SQS's {limits.MAX_DELAY} seconds")
+        raise Refused(
+            f"delay={delay:g} is more than SQS's {limits.MAX_DELAY} seconds; {USE_THE_OUTBOX}"
+        )
     return math.ceil(delay)
 
 

@@ -16,6 +16,7 @@ from twisted_stream.errors import ConfigError
 from twisted_stream.interfaces import IBroker
 from twisted_stream.ops.config import Config, built, load_config
 from twisted_stream.ops.names import doubts_about_names
+from twisted_stream.ops.tables import inside
 from twisted_stream.plumbing.logs import printable
 from twisted_stream.runtime.service import StreamService
 
@@ -34,7 +35,7 @@ def service_from_config(
 def build_service(
     config: Config, *, reactor: Any = None, on_fatal: OnFatal | None = None, observed: bool = True
 ) -> StreamService:
-    """Without ``observed``, the config's ``[http]`` and ``[tracing]`` are left out."""
+    """Without ``observed``, the config's ``[database]``, ``[http]`` and ``[tracing]`` are off."""
     service = StreamService(
         load_app(config),
         build_brokers(config),
@@ -46,6 +47,11 @@ def build_service(
     )
     for doubt in doubts_about_names(config, service.app):
         _log.warn("[names]: {doubt}", doubt=doubt)
+    if observed and config.database:
+        from twisted_stream.sql import attach_database
+
+        with inside("database"):
+            attach_database(service, config.database.url, create=config.database.create)
     if observed and config.http:
         from twisted_stream.ops.http import attach_http
 

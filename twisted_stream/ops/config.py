@@ -32,6 +32,17 @@ class HttpConfig(Table, frozen=True, kw_only=True):
     listen: Listen
 
 
+class DatabaseConfig(Table, frozen=True, kw_only=True):
+    url: Name
+    create: Flag = False
+
+    def __rich_repr__(self) -> list[tuple[str, Any]]:
+        return [("url", "***"), ("create", self.create)]
+
+    def __repr__(self) -> str:
+        return f"DatabaseConfig(url='***', create={self.create})"
+
+
 class LogConfig(Table, frozen=True, kw_only=True):
     level: Annotated[
         str,
@@ -55,6 +66,7 @@ class Config(Table, frozen=True, kw_only=True):
     brokers: dict[str, BrokerTable]
     names: dict[str, str]
     subscribers: dict[str, dict[str, Any]]
+    database: DatabaseConfig | None
     http: HttpConfig | None
     log: LogConfig
     tracing: TracingConfig
@@ -119,6 +131,7 @@ def parse_config(text: str, folder: str | os.PathLike[str], environ: Mapping[str
             name: _subscriber(value, at, kinds.values(), folder)
             for name, value, at in entries("subscribers")
         },
+        "database": _database(raw["database"], folder) if "database" in raw else None,
         "http": section(HttpConfig, "http") if raw.get("http", {}) != {} else None,
         "log": section(LogConfig, "log"),
         "tracing": section(TracingConfig, "tracing"),
@@ -127,6 +140,14 @@ def parse_config(text: str, folder: str | os.PathLike[str], environ: Mapping[str
         raise ConfigError('app is missing; put app = "module:name" above the first [table]')
     plain = {k: convert(value, types[k], k) for k, value in raw.items() if k not in sections}
     return Config(**plain, **sections, folder=folder, kinds=kinds)
+
+
+def _database(value: object, folder: Path) -> DatabaseConfig:
+    table = read_table(DatabaseConfig, value, "database", folder)
+    scheme, _, path = table.url.partition(":")
+    if scheme == "sqlite" and path not in ("", ":memory:") and not path.startswith("/"):
+        return DatabaseConfig(url=f"sqlite:{folder / path}", create=table.create)
+    return table
 
 
 def _kind(name: object, where: str) -> BrokerKind:

@@ -37,9 +37,10 @@ class TestApp:
     """Runs ``app`` on embedded brokers and a clock, until ``test_case`` or a ``with`` block ends.
 
     ``kind`` is the broker for an app that names only bare queues: SQS by default. ``state``,
-    ``names``, ``tuning`` and ``shutdown_timeout`` are ``StreamService``'s. Each method first
-    lets the app do all that it can without time passing. A ``name`` is that of a queue, a topic
-    or a subscriber, or a descriptor.
+    ``names``, ``tuning`` and ``shutdown_timeout`` are ``StreamService``'s. ``database`` is
+    the URL of the test's own, in place of SQLite in memory. Each method first lets the app do all
+    that it can without time passing. A ``name`` is that of a queue, a topic or a subscriber, or a
+    descriptor.
     """
 
     __test__ = False
@@ -54,6 +55,7 @@ class TestApp:
         names: Mapping[str, str] | None = None,
         tuning: Mapping[str, Mapping[str, Any]] | None = None,
         shutdown_timeout: Duration = 25,
+        database: str | None = None,
         seed: int = 0,
         start: bool = True,
     ) -> None:
@@ -64,7 +66,7 @@ class TestApp:
         self.clock.after_turn = alarms.check_progress
         options = {"names": names, "tuning": tuning, "shutdown_timeout": shutdown_timeout}
         options |= {"on_fatal": alarms.on_fatal} | ({} if state is ... else {"state": state})
-        self._deployment = Deployment(app, kind, self.clock, seed, options)
+        self._deployment = Deployment(app, kind, self.clock, seed, options, database)
         self._names = Names(self._deployment, names or {}, alarms.failure)
         self._seed = seed
         self._handled: list[Handled] = []
@@ -94,6 +96,15 @@ class TestApp:
         return self._deployment.service
 
     @property
+    def db(self) -> Any:
+        """The test's own connection to the app's database, of sqlite3 or psycopg."""
+        if self._deployment.database is None:
+            raise ConfigError(
+                'this app had no Outbox or inbox at its start; pass database="sqlite::memory:"'
+            )
+        return self._deployment.database.connection
+
+    @property
     def errors(self) -> list[BaseException]:
         """What handlers and hooks have raised, and what stopped the service."""
         self._settle()
@@ -108,6 +119,8 @@ class TestApp:
     ) -> None:
         """Publish all at once, so that batches can form and handlers overlap."""
         payloads = listed_payloads(payloads)
+        if self._deployment.database and getattr(self.db, "in_transaction", False):
+            raise ConfigError("t.db has a transaction open, which locks the app out; commit it")
         self._settle()
         place = self._names.place(name)
         self._deployment.traffic.places[place] = None
@@ -245,6 +258,7 @@ class TestApp:
 
     def _observe(self, handled: Handled) -> None:
         self._handled.append(handled)
+        self._deployment.poll_database()
         subscriber = self.service.plugin_host.bindings[handled.subscriber].subscriber
         capped = subscriber.options["max_attempts"] is not None
         self._alarms.on_handled(handled, capped)
@@ -296,6 +310,7 @@ class TestApp:
         self.clock.turns_left = MAX_TURNS + turns
         observer: Any = self._alarms.on_log
         globalLogPublisher.addObserver(observer)
+        self._deployment.poll_database()
         try:
             steps()
         except Runaway as runaway:

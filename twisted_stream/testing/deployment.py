@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 from random import Random
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from twisted_stream.app import App
 from twisted_stream.declaration.destinations import declared_destinations
@@ -16,6 +16,9 @@ from twisted_stream.testing.clock import ProcessClock, SteppedClock
 from twisted_stream.testing.executors import InlineExecutors
 from twisted_stream.testing.traffic import Traffic
 
+if TYPE_CHECKING:
+    from twisted_stream.testing.database import TestDatabase
+
 DEFAULT_KIND = "sqs"
 
 
@@ -25,7 +28,13 @@ class Deployment:
     service: StreamService
 
     def __init__(
-        self, app: App, kind: str | None, clock: SteppedClock, seed: int, options: dict[str, Any]
+        self,
+        app: App,
+        kind: str | None,
+        clock: SteppedClock,
+        seed: int,
+        options: dict[str, Any],
+        database: str | None,
     ) -> None:
         self.traffic = Traffic()
         self.stand_ins: dict[str, StandIn] = {}
@@ -50,6 +59,11 @@ class Deployment:
         self._options = options
         self._runs: list[tuple[StreamService, ProcessClock, InlineExecutors]] = []
         self._producers: dict[str, StreamService] = {}
+        self.database: TestDatabase | None = None
+        if database is not None or app.uses_database:
+            from twisted_stream.testing import database as sql
+
+            self.database = sql.TestDatabase(database, clock)
 
     def new_run(self, observer: Plugin) -> StreamService:
         """Build the service afresh, as a new process would."""
@@ -67,6 +81,8 @@ class Deployment:
                 redirect=partial(self._redirect, service),
             )
         )
+        if self.database is not None:
+            self.database.attach(service.plugin_host, self._app.name)
         # Earlier runs are kept, or the collector would close their generator hooks mid-test.
         self._runs.append((service, process, executors))
         return service
@@ -83,6 +99,10 @@ class Deployment:
             producer.startService()
         return self._producers[broker]
 
+    def poll_database(self) -> None:
+        if self.database is not None:
+            self.database.poll()
+
     def kill(self) -> None:
         """End the present run where it stands: nothing more of it reaches a broker or a hook."""
         service, process, executors = self._runs[-1]
@@ -91,9 +111,13 @@ class Deployment:
             self.stand_ins[name].lose_client(broker)
         service.plugin_host.abandon()
         executors.cancel_tasks()
+        if self.database is not None:
+            self.database.kill()
 
     def close(self) -> None:
         self._outside.kill()
+        if self.database is not None:
+            self.database.close()
         for service in [*self._producers.values(), *(run[0] for run in self._runs)]:
             for name, broker in service.brokers.items():
                 self.stand_ins[name].dispose_of(broker)

@@ -9,7 +9,7 @@ import proton
 from twisted_stream.amqp.address import AmqpAddress, Settle
 from twisted_stream.amqp.connection import Connection
 from twisted_stream.amqp.links import Link, Terminus
-from twisted_stream.errors import ConfigError, Refused, Unavailable
+from twisted_stream.errors import USE_THE_OUTBOX, ConfigError, Refused, Unavailable
 from twisted_stream.interfaces import Capabilities
 from twisted_stream.plumbing.logs import FaultLog
 from twisted_stream.plumbing.values import seconds
@@ -132,7 +132,7 @@ class Dialect:
         schedules = self.traits.schedules
         if not ("DELAYED_DELIVERY" in self._offered if schedules is None else schedules):
             why = f"{self.traits.title} does not schedule messages"
-            raise Refused(f"delay cannot be honoured: {why}")
+            raise Refused(f"delay cannot be honoured: {why}; {USE_THE_OUTBOX}")
         return await self.target(address)
 
     def delay(self, due: float) -> Annotations:

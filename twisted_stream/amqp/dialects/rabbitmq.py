@@ -12,7 +12,14 @@ from twisted_stream.amqp.dialects.rabbitmq_delays import BIT_PREFIX, LONGEST, De
 from twisted_stream.amqp.dialects.rabbitmq_management import Management, exchange_path, queue_path
 from twisted_stream.amqp.dialects.rabbitmq_queues import GUESSED, QueueFacts
 from twisted_stream.amqp.links import Terminus
-from twisted_stream.errors import CREATE_IT, AccessDenied, ConfigError, NotFound, Refused
+from twisted_stream.errors import (
+    CREATE_IT,
+    USE_THE_OUTBOX,
+    AccessDenied,
+    ConfigError,
+    NotFound,
+    Refused,
+)
 from twisted_stream.interfaces import Capabilities
 
 _ABANDONED_AFTER_MS = 60_000
@@ -93,7 +100,10 @@ class RabbitMq(Dialect):
 
     async def delay_target(self, address: AmqpAddress) -> Terminus:
         if self._delays is None:
-            raise Refused("delay cannot be honoured on RabbitMQ unless delay_queues is true")
+            raise Refused(
+                "delay cannot be honoured on RabbitMQ unless delay_queues is true; "
+                + USE_THE_OUTBOX
+            )
         exchange, key = _exchange_and_key(address)
         await self._delays.check_awake()
         # Once the delay is over, nobody could be told that the destination is missing or forbidden.
@@ -161,7 +171,10 @@ def _exchange_and_key(address: AmqpAddress) -> tuple[str, str]:
     match address.name.split("/"):
         case ["", "exchanges", exchange, *key] if len(key) < 2:
             return unquote(exchange), unquote("".join(key))
-    raise Refused("delay cannot be honoured: the address must be a queue or /exchanges/NAME/KEY")
+    raise Refused(
+        "delay cannot be honoured: the address must be a queue or /exchanges/NAME/KEY; "
+        + USE_THE_OUTBOX
+    )
 
 
 def _queue_name(address: AmqpAddress) -> str | None:

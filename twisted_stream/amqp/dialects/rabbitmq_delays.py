@@ -21,7 +21,7 @@ from twisted_stream.amqp.dialects.rabbitmq_management import (
     queue_path,
 )
 from twisted_stream.amqp.links import Terminus
-from twisted_stream.errors import AccessDenied, BrokerError, NotFound, Refused
+from twisted_stream.errors import USE_THE_OUTBOX, AccessDenied, BrokerError, NotFound, Refused
 from twisted_stream.headers import DELAY_QUEUES as PREFIX
 
 BIT_PREFIX = "x-twisted-stream-delay-"
@@ -42,7 +42,9 @@ _CONFLICTING = "that name is taken by something with other arguments; empty it a
 def bits(seconds: float) -> Annotations:
     """The annotations that pick the levels."""
     if seconds > LONGEST:
-        raise Refused("delay cannot be honoured: RabbitMQ keeps one for at most 366 days")
+        raise Refused(
+            f"delay cannot be honoured: RabbitMQ keeps one for at most 366 days; {USE_THE_OUTBOX}"
+        )
     whole = max(0, math.ceil(seconds))
     return {proton.symbol(_bit(level)): "1" for level in _LEVELS if whole >> level & 1}
 

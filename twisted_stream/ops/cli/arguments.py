@@ -66,13 +66,18 @@ def parser() -> ArgumentParser:
         ("publish", _publish, "send one message, or one for each of many JSON Lines"),
         ("peek", _peek, "show a queue's first messages, and leave them there"),
         ("redrive", _redrive, "move dead letters back to the queues that they came from"),
+        ("schema", _schema, "print the SQL that creates the outbox and inbox tables"),
         ("broker", _broker, "serve an AMQP broker and an SQS/SNS account on 127.0.0.1"),
     ):
         command = commands.add_parser(
             name, help=summary, description=summary, epilog=_EXIT_CODES, allow_abbrev=False
         )
         command.add_argument(
-            "-c", "--config", metavar="FILE", required=name != "broker", help="the app's TOML file"
+            "-c",
+            "--config",
+            metavar="FILE",
+            required=name not in ("broker", "schema"),
+            help="the app's TOML file",
         )
         command.add_argument("--json", action="store_true", help="print the result as JSON")
         command.describe = describe
@@ -91,6 +96,12 @@ def _connecting(command: ArgumentParser) -> None:
 
 def _asyncapi(command: ArgumentParser) -> None:
     command.set_defaults(json=True)
+
+
+def _schema(command: ArgumentParser) -> None:
+    command.add_argument(
+        "--dialect", choices=("postgresql", "sqlite"), help="default: that of the config's database"
+    )
 
 
 def _naming(command: ArgumentParser) -> None:
@@ -127,7 +138,12 @@ def _publish(command: ArgumentParser) -> None:
 
 def _reading(command: ArgumentParser) -> None:
     add = command.add_argument
-    add("queue", metavar="QUEUE", type=some_text, help=_NAME)
+    add("queue", metavar="QUEUE", nargs="?", type=some_text, help=_NAME)
+    add(
+        "--outbox",
+        action="store_true",
+        help="the rows that the outbox has set aside; with QUEUE, only those meant for it",
+    )
     add(
         "--match",
         type=some_text,

@@ -83,6 +83,8 @@ class _Check:
                     checks.append((f'{who}, {role} "{place.address.name}"', self._target(place)))
         for destination in dict.fromkeys(each.destination for each in app.publications):
             checks.append((f'destination "{name_of(destination)}"', self._declared(destination)))
+        if self._session.config.database or app.uses_database:
+            checks.append(("[database]", self._database(app)))
         if http := self._session.config.http:
             checks.append(("[http]", self._http(http.listen)))
         if self._session.config.tracing.enabled:
@@ -112,6 +114,19 @@ class _Check:
         if self._session.config.brokers[name].is_embedded:
             return "note", EMBEDDED
         return "ok", self._session.service.brokers[name].describe()["host"]
+
+    async def _database(self, app: App) -> Verdict:
+        from twisted_stream.ops.cli.database import examine
+
+        session = self._session
+        if session.config.database is None:
+            return "note", "there is none, so this service will not relay the app's outbox"
+        thread = session.service.plugin_host.executors.workers("database", 1)
+        asking = thread.submit(examine, session.config, app.name)
+        thread.stop()
+        label, remarks = await session.timely(asking, lambda: None)
+        self._remarks += [Finding("[database]", "note", remark) for remark in remarks]
+        return "ok", str(label)
 
     async def _http(self, listen: str) -> Verdict:
         from twisted_stream.ops.http import attach_http

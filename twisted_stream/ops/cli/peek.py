@@ -3,13 +3,14 @@
 import math
 from argparse import Namespace
 from base64 import b64encode
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from twisted_stream.headers import DEAD_ATTEMPTS, DEAD_REASON, DEAD_SOURCE, MESSAGE_ID
+from twisted_stream.interfaces import BrokerKind
 from twisted_stream.message import Message
 from twisted_stream.ops.cli.letters import History, history_of, matches
 from twisted_stream.ops.cli.naming import find
@@ -46,13 +47,7 @@ async def peek(session: Session, options: Namespace) -> Exit:
         await uninterrupted(reader.close())
 
     # Only now, so that a pager which stops reading keeps no message from its queue.
-    for number, message in enumerate(found, 1):
-        history = history_of(message, reader.kind)
-        if options.json:
-            show_json(_record(message, history))
-        else:
-            for line in _lines(number, message, history):
-                show(line)
+    show_messages(found, reader.kind, options.json)
     if reader.error:
         raise reader.error
     if not options.json:
@@ -61,6 +56,16 @@ async def peek(session: Session, options: Namespace) -> Exit:
     if reader.can.ordered and reader.unseen and len(found) < options.limit:
         remark("a FIFO queue shows at most the first 10 messages of each group")
     return Exit.OK
+
+
+def show_messages(found: Iterable[Message], kind: BrokerKind, as_json: bool) -> None:
+    for number, message in enumerate(found, 1):
+        history = history_of(message, kind)
+        if as_json:
+            show_json(_record(message, history))
+        else:
+            for line in _lines(number, message, history):
+                show(line)
 
 
 def _record(message: Message, history: History) -> dict[str, Any]:

@@ -58,10 +58,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(options: Namespace) -> Exit:
     if options.command == "broker":
         return _react(lambda reactor: serve(reactor, options))
+    if options.command == "schema":
+        from twisted_stream.ops.cli.database import schema
+
+        return schema(options.config and load_config(options.config), options)
+    reads = options.command in ("peek", "redrive")
+    if reads and not (options.queue or options.outbox):
+        raise ConfigError(f"{options.command} needs a QUEUE, or --outbox")
     config = load_config(options.config)
     # Before the reactor, since the app may install its own; and what it prints is no result.
     with redirect_stdout(sys.stderr):
         app = load_app(config)
+    if reads and options.outbox:
+        from twisted_stream.ops.cli.database import on_outbox
+
+        return on_outbox(config, app.name, options)
     if options.command == "check":
         return _react(lambda reactor: check(reactor, config, app, options))
     service = build_service(config, observed=False)

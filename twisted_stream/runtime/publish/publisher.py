@@ -114,7 +114,7 @@ class Publishing:
             call_next = partial(_call, middleware, call_next)
 
         async def run() -> None:
-            headers = _checked_headers(options.get("headers") or {})
+            headers = checked_headers(options.get("headers") or {})
             await call_next(Publication(route.address, payload, headers, options.get("key")))
             # Whatever a middleware forgot, success has to mean that the broker has the message.
             if not receipts:
@@ -167,7 +167,7 @@ def _apply(options: PublishOptions, message: Outgoing) -> float:
         check_names(options, sorted(_OPTIONS))
     key = options.get("key")
     if given := options.get("headers"):
-        message.headers = headers = _checked_headers(given)
+        message.headers = headers = checked_headers(given)
         header_key = headers.pop(PARTITION_KEY, None)
         key = header_key if key is None else key
     if key is not None:
@@ -186,7 +186,7 @@ def timeout_of(options: PublishOptions) -> float:
     return DEFAULT_TIMEOUT
 
 
-def _checked_headers(headers: Any) -> dict[str, Any]:
+def checked_headers(headers: Any) -> dict[str, Any]:
     try:
         copy = {**headers}
         "".join(copy)

@@ -1,0 +1,6 @@
+"""The outbox and the inbox, on PostgreSQL and SQLite."""
+
+from twisted_stream.sql.database import attach_database
+from twisted_stream.sql.outbox import Outbox
+
+__all__ = ["Outbox", "attach_database"]
