@@ -50,11 +50,12 @@ class RabbitMQ(AmqpClient):
 
     `config` is appended to rabbitmq.conf. ANONYMOUS logs in as guest, and `client_cert_file`
     logs in through EXTERNAL as `external_user`. The server's certificate is for localhost only.
+    A node that is `beside` another can reach it, as those of a cluster must.
     """
 
     external_user = "certified"
 
-    def __init__(self, config=""):
+    def __init__(self, config="", *, beside=None):
         install()
         credentials = "tester:rabbit-s3cret"
         super().__init__(f"amqp://{credentials}@{LOOPBACK}:{free_port()}")
@@ -66,8 +67,11 @@ class RabbitMQ(AmqpClient):
         self.ca_file = self.authority.ca_file
         client = self.authority.client(self.external_user)
         self.client_cert_file, self.client_key_file = client.cert_file, client.key_file
-        self._epmd_port = free_port()
+        self.node = f"test{self.port}@localhost"
+        self._first = beside or self
+        self._epmd_port = beside._epmd_port if beside else free_port()
         self._epmd = self._server = None
+        self._is_up = False
         self._safe_to_kill = 0.0
         self._env = self._environment()
         self._write_settings(config)
@@ -81,21 +85,27 @@ class RabbitMQ(AmqpClient):
             "permissions": [{"user": name, **everything} for name in passwords],
         }
         base = _CONFIG.format(broker=self, leaf=self.authority.server("localhost"))
-        (self.folder / "rabbitmq.conf").write_text(f"{base}{config}\n")
+        (self.folder / "rabbitmq.conf").write_text(base)
+        self.configure(config)
         (self.folder / "definitions.json").write_text(json.dumps(definitions))
         (self.folder / "enabled_plugins").write_text("[rabbitmq_auth_mechanism_ssl].\n")
+
+    def configure(self, config):
+        """Add to rabbitmq.conf, for the next start."""
+        with open(self.folder / "rabbitmq.conf", "a") as file:
+            print(config, file=file)
 
     def _environment(self):
         return {
             "PATH": f"{_PREFIX / 'bin'}{os.pathsep}{os.environ['PATH']}",
-            "HOME": str(self.folder),
+            "HOME": str(self._first.folder),  # where Erlang keeps its cookie
             "LANG": "C.UTF-8",
             "ERL_EPMD_ADDRESS": LOOPBACK,
             "ERL_EPMD_PORT": str(self._epmd_port),
             # For rabbitmqctl too: no busy-waiting, and distribution on loopback.
             "ERL_FLAGS": "+sbwt none +sbwtdcpu none +sbwtdio none "
             "-kernel inet_dist_use_interface {127,0,0,1}",
-            "RABBITMQ_NODENAME": f"test{self.port}@localhost",
+            "RABBITMQ_NODENAME": self.node,
             "RABBITMQ_DIST_PORT": str(free_port()),
             "RABBITMQ_CONFIG_FILE": str(self.folder / "rabbitmq.conf"),
             "RABBITMQ_CONF_ENV_FILE": str(self.folder / "rabbitmq-env.conf"),
@@ -110,16 +120,19 @@ class RabbitMQ(AmqpClient):
     def pid(self):
         return self._server.pid
 
-    def start(self):
+    def start(self, wait=True):
         """Return once the broker listens. Does nothing if it is running."""
-        if self._epmd is None:
+        if self._epmd is None and self._first is self:
             # Left to itself, Erlang starts an epmd daemon that outlives the broker.
             log = self.folder / "epmd.log"
             self._epmd = Process([_PREFIX / "bin" / "epmd"], env=self._env, log=log)
             self._epmd.wait_for_ports(self._epmd_port)
         if self._server is None or not self._server.running:
             self._server = Process([_SCRIPTS / "rabbitmq-server"], env=self._env, log=self.log_file)
+            self._is_up = False
+        if wait and not self._is_up:
             self._server.wait_for_ports(self.port, self.tls_port)
+            self._is_up = True
 
     def stop(self):
         """Shut down in good order, keeping the data and the ports."""
