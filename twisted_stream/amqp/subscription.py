@@ -17,6 +17,7 @@ from twisted_stream.amqp.dialects.generic import Dialect
 from twisted_stream.amqp.intake import Arrival, Intake
 from twisted_stream.amqp.links import Link
 from twisted_stream.amqp.probation import Standing
+from twisted_stream.amqp.pulse import Pulse
 from twisted_stream.errors import BrokerError, ServiceStopped, StreamError
 from twisted_stream.interfaces import Capabilities, IRecipient, ISubscription
 from twisted_stream.plumbing.logs import FaultLog
@@ -59,6 +60,7 @@ class AmqpSubscription:
         self._problem: str | None = None
         self._drained: Latch[None] | None = None
         self._takes_all_back = self._has_granted = False
+        self._pulse: Pulse | None = None
         self._void_credit = 0
         """Artemis ends a drain even midway through a large message. The rest needs new credit,
         and until the next drain the broker counts that message twice."""
@@ -72,6 +74,8 @@ class AmqpSubscription:
 
     def resume(self) -> None:
         self._ledger.is_taking = True
+        if self._pulse is not None:
+            self._pulse.asked_at = None
         if self._link is not None:
             self._link.endpoint.drain_mode = False
         self.refill()
@@ -91,7 +95,7 @@ class AmqpSubscription:
                 # The order survives a return only if each link takes all that the last one held.
                 held = max(held, len(self._ledger.unsettled)) if self._has_granted else 0
                 window, self._has_granted = self._credit, True
-            if not intake.waiting:
+            if not intake.waiting and (self._pulse is None or self._pulse.asked_at is None):
                 credit = min(self._credit, window)
                 outstanding = native.credit(link.pointer) - self._void_credit
                 more = credit_to_grant(credit, held, outstanding, vacancies)
@@ -122,18 +126,17 @@ class AmqpSubscription:
             self._drained.set(None)
         link, self._link = self._link, None
         self._ledger.forget()
-        self._read_on.cancel()
         self._connector.probation.members.discard(self._standing)
         if link is None:
             return succeed(None)
-        self._intake.close()
+        self._stop_reading()
         link.close()
         ended = within(self._connector.reactor, max(CLOSE_TIMEOUT, time_left), link.ended.wait())
         return ended.addCallback(lambda _: None)
 
     def problem(self) -> str | None:
         if self._link is not None:
-            return self._paging_stall(self._link)
+            return (self._pulse and self._pulse.problem()) or self._paging_stall(self._link)
         return self._connector.problem() or self._problem or "attaching"
 
     def _paging_stall(self, link: Link) -> str | None:
@@ -175,6 +178,7 @@ class AmqpSubscription:
         self._takes_all_back = source.queues_returns and self._consumer.ordered
         self._has_granted = False
         self._intake = Intake(connection, link, self._consumer.has_room, self._deliver)
+        self._pulse = Pulse(connection, link, self._ledger) if source.needs_majority else None
         self._connector.probation.attached(self._standing)
         link.on_news = self._receive
         link.on_lost = self._lost
@@ -193,6 +197,17 @@ class AmqpSubscription:
             self.refill()
         if self._drained is not None and link.alive and self._is_dry(link):
             self._drained.set(None)
+        pulse = self._pulse
+        if pulse is not None and pulse.asked_at is not None and link.alive and self._is_dry(link):
+            pulse.asked_at = None
+            if self._ledger.is_taking:
+                self.resume()
+
+    def _stop_reading(self) -> None:
+        self._intake.close()
+        self._read_on.cancel()
+        if self._pulse is not None:
+            self._pulse.close()
 
     def _deliver(self, arrived: list[Arrival]) -> None:
         deliveries, fresh = self._ledger.enter(arrived)
@@ -217,8 +232,7 @@ class AmqpSubscription:
 
     def _lost(self, error: BrokerError) -> None:
         self._link = None
-        self._intake.close()
-        self._read_on.cancel()
+        self._stop_reading()
         self._connector.probation.detached(self._standing, self._connection)
         lost = self._ledger.forget()
         for delivery in lost:

@@ -60,6 +60,8 @@ class Source:
     delivery_limit: int | None = None
     returns_annotation: bytes = b""
     """Tells how far a message has come toward the limit."""
+    needs_majority: bool = False
+    """Without most of its nodes it delivers nothing, yet leaves its links attached."""
     capabilities: Capabilities | None = None
     """Those that were found before the attach."""
 

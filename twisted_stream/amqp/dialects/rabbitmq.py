@@ -86,6 +86,7 @@ class RabbitMq(Dialect):
             counts_returns=is_quorum,
             queues_returns=is_quorum,
             returns_annotation=b"x-delivery-count",
+            needs_majority=is_quorum,
             capabilities=found,
         )
 
