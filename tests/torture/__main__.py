@@ -3,84 +3,160 @@
 import argparse
 import shutil
 import tempfile
+import time
+from dataclasses import dataclass
 from pathlib import Path
+from random import Random
 
 from twisted.internet import task
+from twisted.internet.defer import Deferred, FirstError
 from twisted.logger import globalLogBeginner, textFileLogObserver
 
-from tests.torture import ordeal, soak
-from tests.torture.targets import TARGETS
+from tests.torture import conditions, ordeal, soak
+from tests.torture.targets import TARGETS, Artemis, Quorum
 
 PARTS = ("clean", "faults", "soak")
-SOAKED = ("classic", "standard")
+# For each target: the messages in a run, and how many runs it has of each part.
+RUNS = {
+    "classic": (90_000, {"clean": 1, "faults": 1, "soak": 1}),
+    "quorum": (70_000, {"clean": 1, "faults": 2}),
+    "cluster": (50_000, {"faults": 1}),
+    "artemis": (90_000, {"clean": 1, "faults": 2}),
+    "backup": (70_000, {"faults": 1}),
+    "standard": (30_000, {"clean": 1, "faults": 1, "soak": 1}),
+    "fifo": (25_000, {"clean": 1, "faults": 1}),
+}
+COLUMNS = (
+    *("Broker", "Run", "Confirmed", "Lost", "Early retries", "Wrong dead letters"),
+    *("Inversions", "Duplicates", "Seconds", "Result"),
+)
+
+
+@dataclass
+class Run:
+    target: str
+    part: str
+    conditions: set[str]
+    messages: int
+
+    def __str__(self):
+        return ", ".join([self.part, *sorted(self.conditions)])
 
 
 def parse():
     parser = argparse.ArgumentParser("python -m tests.torture", description=__doc__)
     add = parser.add_argument
     add("--seed", type=int, default=1)
-    # Two kinds of queue make 100,000 a broker, even less the publishes that faults refuse.
-    add("--messages", type=int, default=51_000, help="in each run; the soak takes 4 times as many")
-    add("--rounds", type=int, default=2, help="how often each fault strikes in a run")
-    add("--broker", nargs="+", choices=TARGETS, default=list(TARGETS), help="kinds of queue")
+    add("--messages", type=int, help="in each run; by default, over a million in all")
+    add("--rounds", type=int, default=1, help="how often each fault strikes in a run")
+    add("--broker", nargs="+", choices=TARGETS, default=list(TARGETS))
     add("--part", nargs="+", choices=PARTS, default=PARTS)
-    add("--plant-loss", action="store_true", help="have the app lose a message, so that runs fail")
+    offered = sorted({*Quorum.offers, *Artemis.offers})
+    add("--conditions", nargs="*", choices=offered, help="for one run a part, not the seed's")
+    add("--only", nargs="+", metavar="FAULT", help="these faults alone, by their printed names")
+    add("--plant", action="store_true", help="give the app bugs, so that runs fail")
     options = parser.parse_args()
-    if options.messages < 1000 or options.rounds < 1:
-        parser.error("give 1000 or more --messages, and 1 or more --rounds")
+    if options.rounds < 1 or (options.messages or 10**6) < 2000 * options.rounds:
+        parser.error("give 1 or more --rounds, and 2000 or more --messages for each")
+    if options.conditions:
+        chosen = set(options.conditions)
+        if not conditions.is_possible(chosen):
+            parser.error("those --conditions do not go together; see conditions.py")
+        options.broker = [name for name in options.broker if chosen <= set(TARGETS[name].offers)]
+    if not (options.broker and plan(options)):
+        parser.error("no --broker has such a --part under those --conditions")
     return options
 
 
-async def check_ledger(target, part, folder, options):
+def plan(options):
+    runs = []
+    for target in options.broker:
+        messages, counts = RUNS[target]
+        for part in options.part:
+            count, random = counts.get(part, 0), Random(f"{options.seed} {target} {part}")
+            if part == "soak" or not count:
+                hands = [set()] * count
+            elif options.conditions is None:
+                hands = conditions.deal(TARGETS[target].offers, count, random)
+            else:
+                hands = [set(options.conditions)]
+            runs += [Run(target, part, hand, options.messages or messages) for hand in hands]
+    return runs
+
+
+async def check_ledger(run, folder, options):
     report = await ordeal.run(
-        target,
+        run.target,
         folder,
-        messages=options.messages,
+        messages=run.messages,
         seed=options.seed,
-        clean=part == "clean",
+        conditions=run.conditions,
+        clean=run.part == "clean",
         rounds=options.rounds,
-        plant=options.plant_loss,
+        only=options.only,
+        plant=options.plant,
     )
-    found = report.findings
-    order = "" if found.inversions is None else f", {len(found.inversions)} inversions"
-    faults = ", ".join(f"{count} x {name}" for name, count in sorted(report.faults.items()))
-    print(
-        f"{target}, {part}: {found.confirmed} confirmed, {len(found.lost)} lost, "
-        f"{found.duplicates} duplicates{order}, {report.seconds:.0f} s\n"
-        f"    {faults} ({report.under_load} under load)"
-    )
-    return report.problems
+    waves = "; ".join(" + ".join(wave) for wave in report.waves)
+    print(f"    {waves} ({report.under_load} of {len(report.waves)} under load)")
+    return report
 
 
-async def check_growth(target, part, folder, options):
-    messages = options.messages * 4
-    sizes = {"messages": messages, "reconnects": 100, "addresses": messages // 20}
-    report = await soak.run(target, folder, seed=options.seed, **sizes)
-    described = ", ".join(f"{count} {name}" for name, count in sizes.items())
-    print(f"{target}, {part}: {described}, {report.seconds:.0f} s")
+async def check_growth(run, folder, options):
+    sizes = {"messages": run.messages, "reconnects": 20, "addresses": max(run.messages // 10, 8000)}
+    sizes["addresses"] = min(sizes["addresses"], run.messages)
+    report = await soak.run(run.target, folder, seed=options.seed, rounds=4, **sizes)
+    print("   ", ", ".join(f"{count} {name}" for name, count in sizes.items()))
     for measure, values in report.samples.items():
         print(f"    {measure:<13}", *(f"{value:>7}" for value in values))
-    return report.problems
+    return report
+
+
+def figures(found):
+    """Those of the columns from "Confirmed" to "Duplicates", over all these findings."""
+    ordered = [each.inversions for each in found if each.inversions is not None]
+
+    def total(field):
+        values = [getattr(each, field) for each in found]
+        return f"{sum(each if isinstance(each, int) else len(each) for each in values):,}"
+
+    return [
+        *(total("confirmed"), total("lost"), f"{total('early')} of {total('delays')}"),
+        f"{total('wrongly_dead')} of {total('dead_letters')}",
+        *(f"{sum(map(len, ordered)):,}" if ordered else "", total("duplicates")),
+    ]
+
+
+async def attempt(reactor, run, folder, options):
+    """Returns the run's findings, if it got that far, and its problems."""
+    check = check_growth if run.part == "soak" else check_ledger
+    work = Deferred.fromCoroutine(check(run, folder, options))
+    try:
+        report = await work.addTimeout(240 * options.rounds + run.messages / 500, reactor)
+    except Exception as error:
+        cause = error.subFailure.value if isinstance(error, FirstError) else error
+        return [], [f"it broke off: {cause!r}"]
+    return [report.findings], report.problems
 
 
 async def main(reactor, options):
     folder = Path(tempfile.mkdtemp(prefix="torture-"))
     observer = textFileLogObserver((folder / "publisher.log").open("w"))
     globalLogBeginner.beginLoggingTo([observer], redirectStandardIO=False)
-    print(f"seed {options.seed}; logs in {folder}, kept on a failure", flush=True)
-    # A soak is of one client, whatever the kind of queue.
-    soaked = [each for each in options.broker if each in SOAKED] or options.broker
-    failed = False
-    for part in options.part:
-        check = check_growth if part == "soak" else check_ledger
-        for target in soaked if part == "soak" else options.broker:
-            try:
-                problems = await check(target, part, folder / f"{target}-{part}", options)
-            except Exception as error:
-                problems = [f"{target}, {part} broke off: {error!r}"]
-            print(*(f"    FAILED: {problem}\n" for problem in problems), sep="", end="", flush=True)
-            failed |= bool(problems)
-    print("FAILED" if failed else "PASSED")
+    print(f"seed {options.seed}; logs in {folder}, kept on a failure")
+    rows, everything, failed, start = [], [], False, time.monotonic()
+    for index, run in enumerate(plan(options), 1):
+        print(f"{index}. {run.target}: {run}", flush=True)
+        began = time.monotonic()
+        found, problems = await attempt(reactor, run, folder / f"{index}-{run.target}", options)
+        print(*(f"    FAILED: {problem}\n" for problem in problems), sep="", end="", flush=True)
+        ending = [f"{time.monotonic() - began:.0f}", "FAILED" if problems else "passed"]
+        rows.append([TARGETS[run.target].title, str(run), *figures(found), *ending])
+        everything += found
+        failed |= bool(problems)
+    ending = [f"{time.monotonic() - start:.0f}", "FAILED" if failed else "passed"]
+    rows.append(["All", "", *figures(everything), *ending])
+    print("", f"| {' | '.join(COLUMNS)} |", "|---" * len(COLUMNS) + "|", sep="\n")
+    print(*(f"| {' | '.join(row)} |" for row in rows), sep="\n")
     if failed:
         raise SystemExit(1)
     shutil.rmtree(folder)

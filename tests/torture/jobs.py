@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from tests.torture.ledger import DEAD, FORWARDED, HANDLED
+from tests.torture.conditions import NO_CAP, READ_ONLY
+from tests.torture.ledger import DROPPED, FORWARDED, HANDLED, QUARANTINED, SPENT, UNDECODABLE
 
 # Each fate's share of the messages, and what the ledger must show for it.
 FATES = {
@@ -13,12 +14,21 @@ FATES = {
     "retry_after": (1, [HANDLED]),
     "raise": (1, [HANDLED]),
     "hang": (0.2, [HANDLED]),
-    "drop": (1, [DEAD]),
-    "poison": (0.8, [DEAD]),
-    "junk": (1, [DEAD]),
+    "wait": (0.2, [HANDLED]),
+    "defer": (0.1, [HANDLED]),
+    "drop": (1, [DROPPED]),
+    "poison": (0.8, [SPENT]),
+    "junk": (1, [UNDECODABLE]),
     "reply": (0, [HANDLED]),
+    "long wait": (0, [HANDLED]),
+    "large": (0, [HANDLED]),
+    "killer": (0, [QUARANTINED]),
+    "glutton": (0, [QUARANTINED]),
 }
-_NAMES, _SHARES = list(FATES), [share for share, _ in FATES.values()]
+DELAYS = {"wait": 2, "defer": 2, "long wait": 6}
+"""In seconds. A long wait outlasts a deploy."""
+_BARRED = {NO_CAP: {"poison"}, READ_ONLY: {"forward", "drop", "junk"}}
+_LARGE = "." * 2**20
 
 
 @dataclass
@@ -28,10 +38,14 @@ class Job:
     padding: str = "." * 200
 
 
-def draw(number, random):
-    return Job(number, random.choices(_NAMES, _SHARES)[0])
+def draw(count, random, conditions=()):
+    names = [name for name in FATES if not any(name in _BARRED.get(c, ()) for c in conditions)]
+    fates = random.choices(names, [FATES[name][0] for name in names], k=count)
+    return [Job(number, fate) for number, fate in enumerate(fates)]
 
 
 def payload_of(job):
     """Junk is no ``Job``, but still has a number for the ledger."""
+    if job.fate == "large":
+        return Job(job.number, job.fate, _LARGE)
     return {"number": job.number} if job.fate == "junk" else job

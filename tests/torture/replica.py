@@ -3,15 +3,24 @@
 import gc
 import json
 import os
+import signal
+import time
 from pathlib import Path
 
 from twisted.internet.defer import Deferred
 
 from tests.support.waiting import sleep
-from tests.torture.jobs import Job
-from tests.torture.ledger import DEAD, FORWARDED, HANDLED, READY, STOPPED
-from twisted_stream import App, Backoff, Context, Outcome
+from tests.torture import ledger
+from tests.torture.conditions import NO_CAP, ORDERED, READ_ONLY
+from tests.torture.jobs import DELAYS, Job
+from tests.torture.ledger import DYING, FORWARDED, HANDLED, READY, STOPPED, WAITS, WOKE
+from twisted_stream import App, Backoff, Breaker, Context, Outcome, headers
 from twisted_stream.amqp.links import Link
+
+SETUP = json.loads(os.environ["TORTURE"])
+FOLDER, CONDITIONS, PLANTED = Path(SETUP["folder"]), SETUP["conditions"], SETUP["planted"]
+OUTAGE = str(FOLDER / "outage")
+CAP = 3
 
 app = App("torture")
 
@@ -20,14 +29,18 @@ class PlannedError(Exception):
     pass
 
 
-def record(event, number, ctx):
+class DependencyDown(Exception):
+    pass
+
+
+def record(event, number, ctx, details=""):
     # One unbuffered append: a kill cannot lose it, nor another replica split it.
-    os.write(ctx.state, f"{event} {number}\n".encode())
+    os.write(ctx.state, f"{event} {number}{details}\n".encode())
 
 
 @app.on_startup
 def open_ledger(service):
-    return os.open(os.environ["TORTURE_LEDGER"], os.O_WRONLY | os.O_APPEND)
+    return os.open(FOLDER / "ledger", os.O_WRONLY | os.O_APPEND)
 
 
 @app.after_startup
@@ -40,22 +53,62 @@ def sign_off(service):
     record(STOPPED, os.getpid(), service)
 
 
-async def swallow_a_retry(job, ctx, call_next):
-    """A planted bug, for the ledger to catch."""
+async def planted_bugs(job, ctx, call_next):
+    """For the ledger to catch."""
     outcome = await call_next(job)
-    return Outcome.ack() if job.number == int(os.environ["TORTURE_PLANT"]) else outcome
+    if outcome is None or outcome.kind != "retry" or str(job.number) not in PLANTED:
+        return outcome
+    return getattr(Outcome, PLANTED[str(job.number)])()
+
+
+def options():
+    chosen = {"ordered": True} if ORDERED in CONDITIONS else {}
+    if READ_ONLY not in CONDITIONS:
+        chosen["dead_letter"] = "dead"
+    if NO_CAP not in CONDITIONS:
+        chosen |= {"max_attempts": CAP, "breaker": Breaker(after=1, on=DependencyDown)}
+    return chosen
+
+
+def wait_once(job, ctx):
+    """Only the first run, in whichever process, asks for the delay."""
+    is_retry_copy = int(ctx.message.headers.get(headers.RETRY_COUNT, 0)) > 0
+    now, who = time.time(), f"{os.getpid()} {is_retry_copy:d}"
+    try:
+        (FOLDER / "waits" / str(job.number)).touch(exist_ok=False)
+    except FileExistsError:
+        record(WOKE, job.number, ctx, f" {now} {who}")
+    else:
+        delay = DELAYS[job.fate]
+        # Lost connections may have used its attempts up.
+        if job.fate == "defer" or ctx.attempt < CAP:
+            record(WAITS, job.number, ctx, f" {now + delay} {who}")
+            return Outcome.defer(delay) if job.fate == "defer" else Outcome.retry_after(delay)
+    return record(HANDLED, job.number, ctx)
+
+
+def die(fate, ctx):
+    record(DYING, os.getpid(), ctx)
+    if fate == "killer":
+        os.kill(os.getpid(), signal.SIGKILL)
+    hoard = [b"." * 2**20 for _ in range(SETUP["resident_limit"] // 2**20)]
+    time.sleep(60)
+    raise SystemExit(f"nobody killed a process that held {len(hoard)} MiB")
 
 
 @app.subscriber(
     "jobs",
     concurrency=32,
     timeout=1,
-    max_attempts=3,
-    dead_letter="dead",
     backoff=Backoff(0.05, 0.2),
-    middleware=[swallow_a_retry] if "TORTURE_PLANT" in os.environ else [],
+    middleware=[planted_bugs] if PLANTED else [],
+    **options(),
 )
 async def work(job: Job, ctx: Context):
+    if job.fate in DELAYS:
+        return wait_once(job, ctx)
+    if os.access(OUTAGE, os.F_OK):
+        raise DependencyDown
     match job.fate, ctx.attempt:
         case ("retry", 1) | ("poison", _):
             return Outcome.retry()
@@ -67,7 +120,9 @@ async def work(job: Job, ctx: Context):
             await Deferred()
         case "drop", _:
             return Outcome.drop()
-        case "slow", _:
+        case "killer" | "glutton", _:
+            die(job.fate, ctx)
+        case "slow" | "large", _:
             await sleep(job.number % 20 / 1000)
         case "forward", _:
             # Not awaited, so that the runtime has to hold the ack back.
@@ -78,10 +133,25 @@ async def work(job: Job, ctx: Context):
     return {"number": job.number} if "reply-to" in ctx.message.headers else None
 
 
+def cause_of(letter):
+    reason = letter.headers.get(headers.DEAD_REASON, "")
+    if reason == "out of attempts" and int(letter.headers[headers.DEAD_ATTEMPTS]) >= CAP:
+        return ledger.SPENT
+    causes = {
+        "dropped by the handler": ledger.DROPPED,
+        "undecodable": ledger.UNDECODABLE,
+        "Quarantined": ledger.QUARANTINED,
+    }
+    return causes.get(reason.partition(":")[0], ledger.UNEXPLAINED)
+
+
 @app.subscriber("dead", batch=20)
 def bury(letters: list[dict], ctx: Context):
-    for letter in letters:
-        record(DEAD, letter["number"], ctx)
+    for letter, message in zip(letters, ctx.messages, strict=True):
+        cause = cause_of(message)
+        record(cause, letter["number"], ctx)
+        if cause in (ledger.UNEXPLAINED, ledger.QUARANTINED):
+            print(f"dead letter {letter['number']}: {dict(message.headers)}")
 
 
 @app.subscriber("forwarded")

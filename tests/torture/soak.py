@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 from random import Random
 
@@ -10,6 +11,9 @@ from twisted.internet.defer import Deferred
 from tests.support.waiting import eventually, sleep
 from tests.torture import jobs
 from tests.torture.fleet import Fleet
+from tests.torture.ledger import Findings, Promises
+from tests.torture.ordeal import judge
+from tests.torture.targets import opened
 
 # How far the second half of the samples may rise above the first half's highest.
 SLACK = {
@@ -21,6 +25,7 @@ SLACK = {
 
 @dataclass
 class Report:
+    findings: Findings
     samples: dict[str, list[int]]
     seconds: float
     problems: list[str]
@@ -39,34 +44,38 @@ async def run(target, folder, *, messages, reconnects, addresses, seed, rounds=1
     """The replica is measured at rest after each round."""
     began = time.monotonic()
     random = Random(f"{seed} {target} soak")
-    everything = [jobs.draw(number, random) for number in range(messages)]
+    everything = jobs.draw(messages, random)
     for index in range(addresses):
         everything[index * messages // addresses].fate = "reply"
-    fleet = Fleet(target, folder, 1, impatient=True)
-    slack = SLACK[fleet.target.kind]
-    samples = {measure: [] for measure in slack}
-    size, cuts = messages // rounds, reconnects // rounds
-    try:
-        await fleet.start()
-        for index in range(rounds):
-            lines = fleet.ledger.catch_up()
-            publishing = Deferred.fromCoroutine(fleet.publish(everything[index * size :][:size]))
-            # In the first half of the round, so that by its end the links are back in use.
-            for cut in range(cuts):
-                await fleet.progress(lines + size * (cut + 1) // cuts // 2, 5)
-                await _reconnect(fleet.replicas[0].proxy)
-            await publishing
-            await fleet.settle()
-            for measure, value in (await _measure(fleet, folder / f"sample-{index}")).items():
-                samples[measure].append(value)
-        await fleet.stop()
-        findings = fleet.ledger.findings()
-    finally:
-        await fleet.close()
-    problems = fleet.problems + growth(samples, slack)
-    if findings.lost or findings.confirmed < size * rounds:
-        problems.append(f"{findings.confirmed} confirmed and {len(findings.lost)} lost")
-    return Report(samples, time.monotonic() - began, problems)
+    async with opened(target, (), folder) as server:
+        fleet = Fleet(server, folder, 1, impatient=True)
+        try:
+            samples = await _soak(fleet, everything, reconnects, rounds)
+        finally:
+            await fleet.close()
+    findings = fleet.ledger.findings(Promises())
+    problems = fleet.problems + growth(samples, SLACK[server.kind])
+    problems += judge(findings, messages // rounds * rounds)
+    return Report(findings, samples, time.monotonic() - began, problems)
+
+
+async def _soak(fleet, everything, reconnects, rounds):
+    samples = defaultdict(list)
+    size, cuts = len(everything) // rounds, reconnects // rounds
+    await fleet.start()
+    for index in range(rounds):
+        lines = fleet.ledger.catch_up()
+        publishing = Deferred.fromCoroutine(fleet.publish(everything[index * size :][:size]))
+        # In the first half of the round, so that by its end the links are back in use.
+        for cut in range(cuts):
+            await fleet.progress(lines + size * (cut + 1) // cuts // 2, 5)
+            await _reconnect(fleet.replicas[0].proxies[0])
+        await publishing
+        await fleet.settle()
+        for measure, value in (await _measure(fleet, fleet.folder / f"sample-{index}")).items():
+            samples[measure].append(value)
+    await fleet.stop()
+    return samples
 
 
 async def _reconnect(proxy):
