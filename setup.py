@@ -48,6 +48,7 @@ setup(
             "boto3>=1.35",
             "cloudevents>=2.2",
             "django",
+            "gunicorn",
             "httpx",
             "hypothesis",
             "jsonschema",
@@ -57,6 +58,7 @@ setup(
             "pydantic>=2.4",
             "pytest",
             "sqlalchemy[asyncio]",
+            "uvicorn",
             # Pinned, since a new release of a checker brings new findings.
             "mypy==2.4.*",
             "mypy-zope==1.0.*",

@@ -117,6 +117,15 @@ def _cases(broker):
         role="publish",
         concurrency=1,
     )
+    yield case(
+        "publish-blocking",
+        "a blocking, confirmed publish from a plain program",
+        TWICE,
+        peers=("pika",) if amqp else ("boto3",),
+        role="publish",
+        concurrency=1,
+        blocking=True,
+    )
     yield case("reply", "a confirmed reply before each ack", TWICE, reply=True, concurrency=256)
     yield case("batch", "batches of 100", TWICE, batch=100)
     yield case(

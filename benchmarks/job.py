@@ -41,6 +41,8 @@ class Job:
     batch: int | None = None
     keys: int = 0
     threads: int | None = None
+    blocking: bool = False
+    """Whether it publishes from a plain thread, with no event loop of its own."""
     retries: bool = False
     reply: bool = False
     move: bool = False

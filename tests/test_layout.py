@@ -25,7 +25,8 @@ ALLOWED = {
     "embedded": {"amqp", "aws"},
     "kinds": {"amqp", "aws", "embedded"},
     "sql": {"runtime", "kinds"},
-    "testing": {"runtime", "kinds", "sql"},
+    "publisher": {"runtime", "ops"},
+    "testing": {"runtime", "kinds", "sql", "publisher"},
     "ops": {"runtime", "kinds", "sql"},
 }
 PLUG_INS = {"ops", "testing"}
@@ -33,6 +34,7 @@ PLUG_IN_API = {
     f"{PACKAGE}.{name}"
     for name in (
         "kinds",
+        "publisher",
         "runtime.plugins",
         "runtime.service",
         # What `PluginHost` hands out and takes.
@@ -132,7 +134,7 @@ class LayoutTests(SynchronousTestCase):
         parts = ["runtime", "amqp", "aws", "ops"]
         names = [name for name, _ in modules() if name.removeprefix(f"{PACKAGE}.") in parts]
         optional = {"botocore", "cbor2", "pydantic", "prometheus_client", "opentelemetry"}
-        optional |= {f"{PACKAGE}.embedded", f"{PACKAGE}.testing"}
+        optional |= {f"{PACKAGE}.embedded", f"{PACKAGE}.testing", f"{PACKAGE}.publisher"}
         self.assertEqual(loaded_by([PACKAGE, *names]) & optional, set())
 
 

@@ -1,5 +1,7 @@
 """Typed message handlers on AMQP 1.0 and Amazon SQS/SNS, for Twisted."""
 
+from typing import TYPE_CHECKING, Any
+
 from twisted_stream.app import App
 from twisted_stream.backoff import Backoff
 from twisted_stream.codecs import Cbor, ICodec, Json, MessagePack, Raw
@@ -62,6 +64,7 @@ __all__ = [
     "PublishAllError",
     "PublishNext",
     "PublishTimeout",
+    "Publisher",
     "Quarantined",
     "Rate",
     "Raw",
@@ -76,3 +79,14 @@ __all__ = [
     "StreamService",
     "Unavailable",
 ]
+
+if TYPE_CHECKING:
+    from twisted_stream.publisher import Publisher
+else:
+    # Loaded on first use, so that a service pays nothing for it.
+    def __getattr__(name: str) -> Any:
+        if name != "Publisher":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from twisted_stream.publisher import Publisher
+
+        return Publisher

@@ -15,6 +15,8 @@ TITLES = {
     "repid": "Repid",
     "faststream": "FastStream",
     "taskiq": "taskiq",
+    "pika": "pika",
+    "boto3": "boto3",
 }
 
 _HERE = Path(__file__).resolve().parent
@@ -35,6 +37,8 @@ def command(name, job):
         return [_PEERS / "bin" / "python", "-m", f"{__name__}.{name}"]
     if job.role == "test":
         return [sys.executable, "-m", f"{__name__}.ours"]
+    if job.blocking:
+        return [sys.executable, "-m", f"{__name__}.ours_blocking", _write_config(job, None)]
     twistd = [sys.executable, "-c", "from twisted.scripts.twistd import run; run()"]
     options = ["-n", "--pidfile=", *["--reactor=asyncio"] * job.asyncio]
     return [*twistd, *options, "ruststream", "--config", _write_config(job, "ours:app")]
@@ -59,7 +63,7 @@ def _write_config(job, app):
     broker = {"kind": job.broker, "url" if job.broker == "amqp" else "endpoint_url": job.url}
     if job.ca_file:
         broker["ca_file"] = job.ca_file
-    lines = [f'app = "{__name__}.{app}"', "[brokers.main]"]
+    lines = [f'app = "{__name__}.{app}"' if app else "", "[brokers.main]"]
     lines += [f"{key} = {json.dumps(value)}" for key, value in broker.items()]
     if job.tracing:
         lines += ["[tracing]", "enabled = true"]

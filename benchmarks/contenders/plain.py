@@ -94,3 +94,11 @@ async def produce(meter, tasks, send):
     for count in meter.rounds():
         turns = iter(range(count))
         await asyncio.gather(*(send(turns) for _ in range(tasks)))
+
+
+def produce_blocking(job, meter, send):
+    order = job.order
+    for count in meter.rounds():
+        for _ in range(count):
+            send(order)
+            meter.take(order)

@@ -2,13 +2,11 @@
 
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
-from itertools import cycle
 from random import Random
 from typing import Any, TypeVar
 
 from twisted.application.internet import ClientService
 from twisted.internet.defer import CancelledError, Deferred
-from twisted.internet.endpoints import wrapClientTLS
 from twisted.internet.error import ConnectingCancelledError
 from twisted.internet.interfaces import IProtocol, IProtocolFactory, IStreamClientEndpoint
 from twisted.internet.protocol import Factory, Protocol, connectionDone
@@ -24,6 +22,7 @@ from twisted_stream.errors import StreamError, Unavailable
 from twisted_stream.plumbing.hosts import host_endpoint
 from twisted_stream.plumbing.logs import FaultLog
 from twisted_stream.plumbing.retrying import Retrier
+from twisted_stream.plumbing.tls import TlsEndpoint
 from twisted_stream.plumbing.waiting import Latch, within
 
 T = TypeVar("T")
@@ -60,7 +59,7 @@ class Connector:
         self.dialect: Dialect | None = None
         """That of the latest connection, which may have been lost."""
         self._servers = servers
-        self._turns = cycle(servers)
+        self._dials = 0
         self._security = security
         self._heartbeat = heartbeat
         self._endpoint = endpoint
@@ -110,7 +109,8 @@ class Connector:
         return Deferred.fromCoroutine(self._connect(protocolFactory))
 
     async def _connect(self, factory: Any) -> Any:
-        server = next(self._turns)
+        server = self._servers[self._dials % len(self._servers)]
+        self._dials += 1
         traits = (self._given_dialect or PRESUMED).traits
         connection = Connection(
             self.reactor,
@@ -143,7 +143,7 @@ class Connector:
         server = connection.server
         endpoint = self._endpoint or host_endpoint(self.reactor, server.host, server.port)
         if server.tls:
-            endpoint = wrapClientTLS(self._security.tls_options(server), endpoint)
+            endpoint = TlsEndpoint(self.reactor, self._security.tls_options(server), endpoint)
         await endpoint.connect(_quiet_factory(lambda: connection))
         await connection.opened.wait()
 

@@ -5,7 +5,9 @@ that is not public API. No other file imports it, and setup.py pins Proton's min
 A delivery's pointer must not be used once it is settled or its link is freed.
 """
 
+import atexit
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any, ClassVar, TypeVar
@@ -45,6 +47,9 @@ _CHUNK = 256 * 1024
 
 def owned(wrapper: T) -> T:
     """Mark an endpoint, or the like, that we keep: if it lives until the exit, it is not freed."""
+    if threading.current_thread() is not threading.main_thread():
+        # Exit functions run while this thread does, and after Proton's its next call would abort.
+        atexit.unregister(cproton.clear_retained_objects)
     wrapper.__class__ = _left_to_the_exit(type(wrapper))  # type: ignore[arg-type]
     return wrapper
 

@@ -7,7 +7,6 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from twisted.internet.defer import Deferred, DeferredList
-from twisted.internet.endpoints import wrapClientTLS
 from twisted.internet.interfaces import IStreamClientEndpoint
 from twisted.internet.protocol import Factory
 from twisted.internet.ssl import OpenSSLDefaultPaths, optionsForClientTLS
@@ -16,7 +15,7 @@ from twisted.python.failure import Failure
 from twisted_stream.aws.http import Asker, HttpConnection
 from twisted_stream.aws.proxies import TunnelEndpoint, proxy_for
 from twisted_stream.plumbing.hosts import check_host, host_endpoint
-from twisted_stream.plumbing.tls import read_trust_root
+from twisted_stream.plumbing.tls import TlsEndpoint, read_trust_root
 from twisted_stream.plumbing.waiting import Timer
 
 IDLE_TIMEOUT = 30
@@ -142,7 +141,7 @@ class Transport:
             trust = read_trust_root(self._ca_file, "ca_file or AWS_CA_BUNDLE")
         else:
             trust = _SystemOrBundle()
-        return wrapClientTLS(optionsForClientTLS(host, trust), endpoint)
+        return TlsEndpoint(self._reactor, optionsForClientTLS(host, trust), endpoint)
 
 
 def header_lines(headers: Mapping[bytes, Sequence[bytes]]) -> bytes:

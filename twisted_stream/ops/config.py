@@ -61,7 +61,8 @@ class TracingConfig(Table, frozen=True, kw_only=True):
 class Config(Table, frozen=True, kw_only=True):
     """A config file, checked. Nothing that it describes has been built or imported."""
 
-    app: AppName
+    app: AppName = ""
+    """Empty only in a file that a ``Publisher`` reads."""
     shutdown_timeout: Seconds = 25
     brokers: dict[str, BrokerTable]
     names: dict[str, str]
@@ -89,16 +90,19 @@ def built(value: Any, where: str) -> Any:
         return value.build() if isinstance(value, Table) else value
 
 
-def load_config(path: str | os.PathLike[str]) -> Config:
+def load_config(path: str | os.PathLike[str], *, needs_app: bool = True) -> Config:
     """Raises ``ConfigError``, naming the file and the key."""
     try:
         # Not resolved: a mounted config is often a link into a folder that is later replaced.
-        return parse_config(read_text(path), Path(path).absolute().parent, os.environ)
+        folder = Path(path).absolute().parent
+        return parse_config(read_text(path), folder, os.environ, needs_app=needs_app)
     except ConfigError as error:
         raise ConfigError(printable(f"{os.fspath(path)}: {error}")) from None
 
 
-def parse_config(text: str, folder: str | os.PathLike[str], environ: Mapping[str, str]) -> Config:
+def parse_config(
+    text: str, folder: str | os.PathLike[str], environ: Mapping[str, str], *, needs_app: bool = True
+) -> Config:
     try:
         raw = substitute(tomllib.loads(text), environ)
     except tomllib.TOMLDecodeError as error:
@@ -122,7 +126,7 @@ def parse_config(text: str, folder: str | os.PathLike[str], environ: Mapping[str
         keys = dict(as_table(value, at, example="brokers.main"))
         kinds[name] = _kind(keys.pop("kind", None), at)
         brokers[name] = read_table(kinds[name].table, keys, at, folder)
-    if "app" in raw and not brokers:
+    if ("app" in raw or not needs_app) and not brokers:
         raise ConfigError('there is no broker; add a table such as [brokers.main], with its "kind"')
     sections: dict[str, Any] = {
         "brokers": brokers,
@@ -136,7 +140,7 @@ def parse_config(text: str, folder: str | os.PathLike[str], environ: Mapping[str
         "log": section(LogConfig, "log"),
         "tracing": section(TracingConfig, "tracing"),
     }
-    if "app" not in raw:
+    if needs_app and "app" not in raw:
         raise ConfigError('app is missing; put app = "module:name" above the first [table]')
     plain = {k: convert(value, types[k], k) for k, value in raw.items() if k not in sections}
     return Config(**plain, **sections, folder=folder, kinds=kinds)

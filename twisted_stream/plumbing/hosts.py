@@ -15,6 +15,7 @@ from twisted.python.failure import Failure
 from zope.interface import directlyProvides
 
 from twisted_stream.errors import ConfigError
+from twisted_stream.plumbing.dialling import Dialler
 
 
 def check_host(host: str, option: str) -> None:
@@ -36,6 +37,8 @@ def host_endpoint(reactor: Any, host: str, port: int) -> IStreamClientEndpoint:
     # A resolver that the app has installed is its own choice.
     if type(getattr(reactor, "nameResolver", None)) is GAIResolver:
         reactor = _WithOwnResolver(reactor)
+    if getattr(reactor, "is_private", False):
+        return Dialler(reactor, host, port)
     return HostnameEndpoint(reactor, host, port)
 
 
