@@ -132,6 +132,11 @@ class SessionTests(OnRabbitMQ, SynchronousTestCase):
         patch.restore()
         self.assertEqual(self.bodies(1), ["a"])
 
+    def test_a_missing_queue_is_reported_however_soon_it_is_tried_again(self):
+        publisher = self.publisher()
+        for _ in range(150):
+            self.assertRaises(NotFound, publisher.publish, "no-such-queue", "a", timeout=10)
+
     def test_a_long_batch_keeps_its_order(self):
         self.publisher().publish_all("orders", texts(5000))
         self.assertEqual(self.bodies(5000), texts(5000))

@@ -139,9 +139,8 @@ class Connection(Protocol):
         return link
 
     async def attach(self, link: Link) -> None:
-        link.endpoint.open()
-        self.wake()
         try:
+            await self._open(link)
             if not await within(self.reactor, ANSWER_TIMEOUT, link.attached.wait()):
                 self.abort(Unavailable(f"no answer to an attach within {ANSWER_TIMEOUT} s"))
             if not link.alive:
@@ -162,6 +161,21 @@ class Connection(Protocol):
         if not self.closed.is_set:
             self.transport.abortConnection()
         return self.closed.wait()
+
+    async def _open(self, link: Link) -> None:
+        session = link.session
+        try:
+            if not session.has_begun:
+                freed = Deferred.fromCoroutine(self.sessions.channels_freed())
+                await within(self.reactor, CLOSE_TIMEOUT, freed)
+        finally:
+            # Even if cancelled: only the broker's answer to a detach clears a link away.
+            if self.error is None:
+                if not session.has_begun:
+                    session.endpoint.open()
+                if link.alive:
+                    link.endpoint.open()
+                self.wake()
 
     def _link_name(self, terminus: Terminus) -> str:
         if terminus.subscription is None:

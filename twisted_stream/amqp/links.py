@@ -139,11 +139,14 @@ class Session:
         self.links: dict[Link, None] = {}
         self.is_one_conversation = False
         self._kept = 0
-        endpoint.open()
+
+    @property
+    def has_begun(self) -> bool:
+        return not self.endpoint.state & proton.Endpoint.LOCAL_UNINIT
 
     @property
     def is_open(self) -> bool:
-        return bool(self.endpoint.state & proton.Endpoint.LOCAL_ACTIVE)
+        return not self.endpoint.state & proton.Endpoint.LOCAL_CLOSED
 
     @property
     def is_full(self) -> bool:
@@ -187,6 +190,7 @@ class Sessions:
         self.links: dict[native.Pointer, Link] = {}
         self.wake = wake
         self.limit = 1
+        self._reviewed: Latch[None] = Latch()
         self._connection = connection
         self._by_use: Mapping[str, list[Session]] = {
             use: [] for use in ("receive", "send", "manage", "reply")
@@ -205,6 +209,13 @@ class Sessions:
         sessions.append(Session(self, endpoint))
         return sessions[-1]
 
+    async def channels_freed(self) -> None:
+        """Wait for the answers to our ends. Proton would reuse such a channel at once, and
+        RabbitMQ ignores a ``begin`` on it until it has answered.
+        """
+        while any(not each.is_open for group in self._by_use.values() for each in group):
+            await self._reviewed.wait()
+
     def review(self) -> None:
         """Clear away the sessions that the broker has ended."""
         for sessions in self._by_use.values():
@@ -215,6 +226,7 @@ class Sessions:
                     session.lose(from_condition(condition, "the broker ended the session"))
                     session.endpoint.free()
                     self.wake()
+        self._announce()
 
     def lose(self, error: BrokerError) -> None:
         for link in self.links.values():
@@ -222,3 +234,8 @@ class Sessions:
         for sessions in self._by_use.values():
             while sessions:
                 sessions.pop().lose(error)
+        self._announce()
+
+    def _announce(self) -> None:
+        reviewed, self._reviewed = self._reviewed, Latch()
+        reviewed.set(None)
