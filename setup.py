@@ -28,6 +28,7 @@ setup(
         "pyOpenSSL>=24.3",
         # The per-message path calls Proton's C bindings, which are not public API.
         "python-qpid-proton==0.40.*",
+        "treq>=25.5",
         "twisted[tls]>=25.5",
         "typing_extensions>=4.12",
         "zope.interface>=7.1",
@@ -43,6 +44,8 @@ setup(
             *PROMETHEUS,
             *OTEL,
             "aiosqlite",
+            "amazon-sns-extended-client",
+            "amazon-sqs-extended-client",
             "asyncpg",
             "attrs",
             "boto3>=1.35",

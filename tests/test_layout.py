@@ -133,7 +133,7 @@ class LayoutTests(SynchronousTestCase):
     def test_production_imports_leave_out_what_is_optional(self):
         parts = ["runtime", "amqp", "aws", "ops"]
         names = [name for name, _ in modules() if name.removeprefix(f"{PACKAGE}.") in parts]
-        optional = {"botocore", "cbor2", "pydantic", "prometheus_client", "opentelemetry"}
+        optional = {"treq", "botocore", "cbor2", "pydantic", "prometheus_client", "opentelemetry"}
         optional |= {f"{PACKAGE}.embedded", f"{PACKAGE}.testing", f"{PACKAGE}.publisher"}
         self.assertEqual(loaded_by([PACKAGE, *names]) & optional, set())
 

@@ -23,6 +23,7 @@ ATTRIBUTES = {
 
 class LiveTests(TestCase):
     timeout = 60
+    bucket = None
 
     def setUp(self):
         self.aws = ministack()
@@ -37,6 +38,7 @@ class LiveTests(TestCase):
             endpoint_url=self.aws.endpoint_url,
             access_key_id=user.access_key,
             secret_access_key=user.secret_key,
+            payload_bucket=self.bucket,
         )
         service = StreamService(app or App("live"), {"aws": broker}, on_fatal=id)
         service.startService()

@@ -104,7 +104,7 @@ class Ministack:
         self.close()
 
     def client(self, service, user=None):
-        """A boto3 client for "sqs", "sns", "iam" or "sts", as `user` or else as `admin`."""
+        """A boto3 client for "sqs", "sns", "s3", "iam" or "sts", as `user` or else as `admin`."""
         user = user or self.admin
         if (service, user) not in self._clients:
             self._clients[service, user] = self._session.client(

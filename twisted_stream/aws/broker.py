@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter, deque
+from collections.abc import Sequence
 from random import Random
 from typing import Any
 from urllib.parse import urlsplit
@@ -16,7 +17,9 @@ from twisted_stream.aws.address import SnsTopic, SqsQueue
 from twisted_stream.aws.batcher import Batcher
 from twisted_stream.aws.client import AwsClient
 from twisted_stream.aws.directory import CACHE_SIZE, Directory
-from twisted_stream.aws.environment import Options
+from twisted_stream.aws.environment import SERVICES, Options
+from twisted_stream.aws.payloads import Payloads
+from twisted_stream.aws.pointers import read_buckets
 from twisted_stream.aws.sender import AwsSender
 from twisted_stream.aws.signing import Keys
 from twisted_stream.aws.subscription import SqsSubscription
@@ -31,7 +34,9 @@ class SqsBroker(Service):
     """Amazon SQS and SNS in one region. What is not given is found as the AWS CLI finds it.
 
     ``ca_file`` replaces the system's certificate authorities. Every connection is made through
-    ``endpoint``, if there is one, with TLS on top where the URL is ``https``.
+    ``endpoint``, if there is one, with TLS on top where the URL is ``https``. Bodies too large
+    for a message go through the S3 bucket ``payload_bucket``; of a list, all are read and the
+    first is written to.
     """
 
     kind = "sqs"
@@ -47,6 +52,7 @@ class SqsBroker(Service):
         session_token: str | None = None,
         ca_file: str | os.PathLike[str] | None = None,
         endpoint: IStreamClientEndpoint | None = None,
+        payload_bucket: str | Sequence[str] | None = None,
     ) -> None:
         keys = None
         if access_key_id and secret_access_key:
@@ -57,7 +63,10 @@ class SqsBroker(Service):
             )
         ca_path = None if ca_file is None else os.fspath(ca_file)
         self.counters: Counter[tuple[str, str]] = Counter()
-        self._options = Options(region, endpoint_url, profile, keys, ca_path)
+        self._buckets = read_buckets(payload_bucket)
+        services = (*SERVICES, "s3") if self._buckets else SERVICES
+        self._options = Options(region, endpoint_url, profile, keys, ca_path, services)
+        self._payloads: Payloads | None = None
         self._endpoint = endpoint
         self._batchers: dict[tuple[str, str], Batcher] = {}
         # A sender at work is held by its timers and calls; only the latest idle ones are kept.
@@ -72,6 +81,10 @@ class SqsBroker(Service):
         self.retrier = Retrier(self.client.clock, random)
         self.directory = Directory(self.client)
         self._log = FaultLog("twisted_stream.aws", reactor)
+        if self._buckets:
+            from twisted_stream.aws.s3 import S3
+
+            self._payloads = Payloads(self._buckets, S3(self.client, self._endpoint))
         self._bound = True
 
     def startService(self) -> None:
@@ -88,7 +101,10 @@ class SqsBroker(Service):
             sender.close()
         for batcher in list(self._batchers.values()):
             batcher.close()
-        return self.client.close().addCallback(lambda _: None)
+        closed = self.client.close()
+        if payloads := self._payloads:
+            closed.addCallback(lambda _: payloads.objects.close())
+        return closed.addCallback(lambda _: None)
 
     def ready(self) -> Deferred[None]:
         def waiting(error: Exception) -> None:
@@ -117,7 +133,13 @@ class SqsBroker(Service):
     def subscribe(self, source: Address, consumer: IRecipient) -> ISubscription:
         assert isinstance(source, SqsQueue)
         return SqsSubscription(
-            source, consumer, self.client, self.directory, self.retrier, self.batcher
+            source,
+            consumer,
+            self.client,
+            self.directory,
+            self.retrier,
+            self.batcher,
+            self._payloads,
         )
 
     def sender(self, destination: Address) -> ISender:
@@ -125,7 +147,9 @@ class SqsBroker(Service):
         key = (destination.service, destination.name)
         sender = self._senders.get(key)
         if sender is None:
-            sender = AwsSender(destination, self.client, self.directory, self.retrier)
+            sender = AwsSender(
+                destination, self.client, self.directory, self.retrier, self._payloads
+            )
             self._senders[key] = sender
             self._latest_senders.append(sender)
         elif destination.create:

@@ -53,11 +53,13 @@ class AwsClient:
         self.clock = SteadyClock(reactor)
         """For every duration. Only a signature needs the time of day."""
         self.outages = Outages(self.clock, self._probe)
+        self.probes: dict[str, Callable[[], Deferred[Any]]] = {}
+        """For the services that are called from elsewhere."""
         self.random = random
         self.counters = counters
         self.keyring = Keyring(options, reactor, random)
         self.skew = 0.0
-        self.calls: dict[_Call, None] = {}
+        self.calls: dict[Call, None] = {}
         self.routes: dict[str, tuple[Pool, str, Signer]] = {}
         self.is_secure = False
         """Whether SQS is reached over TLS, which leaves nothing for its MD5s to catch."""
@@ -79,8 +81,8 @@ class AwsClient:
         timeout: float = 10,
         attempts: int = 3,
     ) -> Deferred[Any]:
-        call = _Call(self, operation, resource, decode, timeout, attempts)
-        return self._start(call, "sqs", wire.json_headers(operation), wire.write_json(request))
+        call = Call(self, operation, resource, decode, timeout, attempts)
+        return self.start(call, "sqs", wire.json_headers(operation), wire.write_json(request))
 
     def sns(
         self,
@@ -94,9 +96,9 @@ class AwsClient:
         service: str = "sns",
     ) -> Deferred[Any]:
         """As ``sqs``, in the same shapes. STS speaks this protocol too."""
-        call = _Call(self, operation, resource, decode, timeout, attempts)
+        call = Call(self, operation, resource, decode, timeout, attempts)
         body = wire.write_form(service, operation, request)
-        return self._start(call, service, wire.FORM_HEADERS, body)
+        return self.start(call, service, wire.FORM_HEADERS, body)
 
     def expect(self, queue_name: str) -> None:
         """This queue has just been made, so for a while "no such queue" only means "not yet"."""
@@ -154,13 +156,13 @@ class AwsClient:
             call.stop()
         return succeed(None) if self._transport is None else self._transport.close()
 
-    def set_deadline(self, call: "_Call", timeout: float) -> None:
+    def set_deadline(self, call: "Call", timeout: float) -> None:
         call.deadline = deadline = self.clock.seconds() + timeout
         if deadline < self._next_sweep:
             self._next_sweep = deadline
             self._sweeper.reset(timeout)
 
-    def forget(self, call: "_Call") -> None:
+    def forget(self, call: "Call") -> None:
         self.calls.pop(call, None)
         if not self.calls:
             self._sweeper.cancel()
@@ -178,14 +180,16 @@ class AwsClient:
 
     def _probe(self, service: str) -> None:
         """Any answer will do, a denial too, so this needs no permission."""
-        if service == "sqs":
+        if service in self.probes:
+            call = self.probes[service]()
+        elif service == "sqs":
             call = self.sqs("ListQueues", {"MaxResults": 1}, resource="SQS", attempts=1)
         else:
             call = self.sns(_PROBES[service], {}, resource=service, attempts=1, service=service)
         call.addErrback(lambda _: None)
 
-    def _start(
-        self, call: "_Call", service: str, headers: wire.RequestHeaders, body: bytes
+    def start(
+        self, call: "Call", service: str, headers: wire.RequestHeaders, body: bytes
     ) -> Deferred[Any]:
         call.request = (service, headers, body)
         result = call.result = Deferred(call.abandon)
@@ -197,7 +201,7 @@ class AwsClient:
         return result
 
 
-class _Call:
+class Call:
     """One call, through its attempts. Not a coroutine, which would cost every call more."""
 
     request: tuple[str, wire.RequestHeaders, bytes]

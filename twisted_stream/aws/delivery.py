@@ -5,14 +5,17 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 import msgspec
+from twisted.internet.defer import Deferred
 from twisted.internet.task import LoopingCall
 
 from twisted_stream.aws.encoding import describe_notice, read_entry, read_headers, read_wrapping
+from twisted_stream.aws.payloads import Payloads, objection_to
+from twisted_stream.aws.pointers import IN_EVERY_SIZE, MAX_BASE64, SIZES, Pointer, read_pointer
 from twisted_stream.aws.wire import md5_of
 from twisted_stream.errors import DecodeError
-from twisted_stream.headers import KIT_PREFIX, MESSAGE_ID, PARTITION_KEY
+from twisted_stream.headers import KIT_PREFIX, MESSAGE_ID, PARTITION_KEY, read_count
 from twisted_stream.interfaces import Delivery
-from twisted_stream.message import Headers
+from twisted_stream.message import Headers, Message
 
 _X_RAY = re.compile(
     r"(?=.*\bRoot=1-([0-9a-f]{8})-([0-9a-f]{24}))(?=.*\bParent=([0-9a-f]{16}))(?=.*\bSampled=1)"
@@ -76,6 +79,9 @@ class SqsDelivery(Delivery):
     settling = False
     deferred_visibility: float | None = None
 
+    _pointer: Pointer
+    _payloads: Payloads
+
     def __init__(self, leases: Settler, receive: ReceivedTogether, entry: ReceivedEntry) -> None:
         self._leases = leases
         self.receive = receive
@@ -115,6 +121,18 @@ class SqsDelivery(Delivery):
     def returns(self) -> int:
         return int(self._system.get("ApproximateReceiveCount", 1)) - 1
 
+    def look_for_pointer(self, payloads: Payloads | None) -> None:
+        if (pointer := read_pointer(self.body, self.attributes)) is None:
+            return
+        if objection := objection_to(pointer, payloads):
+            self.payload = DecodeError(objection)
+        elif payloads is not None:
+            self._pointer, self._payloads = pointer, payloads
+            self.remote_size = max(read_count(self.header(name), MAX_BASE64 + 1) for name in SIZES)
+
+    def fetch(self, most: int | None = None) -> Deferred[Message]:
+        return Deferred.fromCoroutine(self._payloads.fetch(self._pointer, self.headers, most))
+
     def accept(self) -> None:
         self._leases.delete(self)
 
@@ -139,10 +157,11 @@ class SqsDelivery(Delivery):
 
 
 def are_fresh(deliveries: list[SqsDelivery]) -> bool:
-    """Whether each is here for the first time, and is no copy of the kit's."""
+    """Whether each is here for the first time, and is no copy of the kit's and no pointer."""
     for each in deliveries:
         if each._system.get("ApproximateReceiveCount") != "1" or (
-            each.attributes and KIT_PREFIX in "".join(each.attributes)
+            each.attributes
+            and (KIT_PREFIX in (names := "".join(each.attributes)) or IN_EVERY_SIZE in names)
         ):
             return False
     return True

@@ -30,6 +30,7 @@ class Options:
     profile: str | None
     keys: Keys | None
     ca_file: str | None
+    services: tuple[str, ...] = SERVICES
 
     def __post_init__(self) -> None:
         if self.region is not None:
@@ -55,7 +56,7 @@ def given_settings(options: Options) -> Settings | None:
     if not (options.region and options.endpoint_url and options.keys):
         return None
     ca_file = options.ca_file or os.environ.get("AWS_CA_BUNDLE")
-    urls = dict.fromkeys(SERVICES, options.endpoint_url)
+    urls = dict.fromkeys(options.services, options.endpoint_url)
     return Settings(options.region, urls, ca_file, options.keys)
 
 
@@ -104,7 +105,7 @@ class BotocoreChain:
                 "or put one in the AWS profile"
             )
         _check_region(region)
-        self._urls = self._urls or {service: self._url(service) for service in SERVICES}
+        self._urls = self._urls or {service: self._url(service) for service in options.services}
         ca_file = options.ca_file or session.get_config_variable("ca_bundle")
         if options.keys:
             return Settings(region, self._urls, ca_file, options.keys)

@@ -68,8 +68,13 @@ def stopped(operation: str, resource: str) -> AwsError:
     return AwsStopped(operation, resource, "Stopped", "the service has stopped")
 
 
-EXPIRED_CREDENTIALS = frozenset({"ExpiredToken", "ExpiredTokenException"})
-STALE_CREDENTIALS = EXPIRED_CREDENTIALS | {"InvalidClientTokenId", "UnrecognizedClientException"}
+EXPIRED_CREDENTIALS = frozenset({"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired"})
+STALE_CREDENTIALS = EXPIRED_CREDENTIALS | {
+    "InvalidAccessKeyId",
+    "InvalidClientTokenId",
+    "InvalidToken",
+    "UnrecognizedClientException",
+}
 """Fresh credentials may cure these."""
 
 SKEWED = frozenset({"RequestExpired", "RequestInTheFuture", "RequestTimeTooSkewed"})

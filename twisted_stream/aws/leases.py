@@ -13,6 +13,7 @@ from twisted_stream.aws.batcher import Batcher
 from twisted_stream.aws.delivery import ReceivedEntry, ReceivedTogether, SqsDelivery, are_fresh
 from twisted_stream.aws.errors import AwsError
 from twisted_stream.aws.limits import MAX_VISIBILITY
+from twisted_stream.aws.payloads import Payloads
 from twisted_stream.interfaces import IRecipient
 from twisted_stream.plumbing.logs import FaultLog, printable
 from twisted_stream.plumbing.waiting import Latch, Timer, within
@@ -41,6 +42,7 @@ class Leases:
         recipient: IRecipient,
         log: FaultLog,
         on_room: Callable[[], None],
+        payloads: Payloads | None,
     ) -> None:
         self.fifo = fifo
         self.unconfirmed = 0
@@ -55,6 +57,7 @@ class Leases:
         self._visibility = visibility
         self._recipient = recipient
         self._log = log
+        self._payloads = payloads
         self._deletes = deletes
         self._changes = changes
         self._receives: dict[ReceivedTogether, None] = {}
@@ -78,9 +81,12 @@ class Leases:
         self._receives[receive] = None
         self._unticked[receive] = None
         self._first_ticks.ensure(self._visibility / 2)
+        if not (fresh := are_fresh(deliveries)):
+            for delivery in deliveries:
+                delivery.look_for_pointer(self._payloads)
         self._deletes.corked = True
         try:
-            self._recipient.deliver(deliveries, are_fresh(deliveries))
+            self._recipient.deliver(deliveries, fresh)
         finally:
             self._deletes.uncork()
 

@@ -23,6 +23,7 @@ from twisted_stream.aws.encoding import (
     read_value,
     write_body,
 )
+from twisted_stream.aws.pointers import read_pointer
 from twisted_stream.codecs import BINARY
 from twisted_stream.errors import USE_THE_OUTBOX, Refused
 from twisted_stream.headers import (
@@ -52,12 +53,17 @@ _ID_RULE = "1 to 128 ASCII letters, digits and punctuation marks"
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 
 
+class TooLarge(Refused):
+    """The message is over its destination's limit."""
+
+
 def write_entry(
-    message: Outgoing, destination: AwsAddress, room: int, limit: int
+    message: Outgoing, destination: AwsAddress, room: int, limit: int, in_base64: bool = False
 ) -> tuple[dict[str, Any], int]:
     """The entry's fields and its size, or ``Refused``.
 
     Optional headers go in as far as ``room`` bytes; the message itself may take up ``limit``.
+    ``in_base64`` says that the body points to an object which is.
     """
     body, encoded = write_body(message.body)
     fields: dict[str, Any] = {"Message" if destination.is_topic else "MessageBody": body}
@@ -116,13 +122,13 @@ def write_entry(
         for name, value in required.items():
             attributes[name], cost = _attribute(name, value)
             size += cost
-    if encoded:
+    if encoded or in_base64:
         attributes[ENCODING], cost = _attribute(ENCODING, BASE64)
         size += cost
     size += len(body) if encoded else len(message.body)
     _check_count(attributes)
     if size > limit:
-        raise Refused(
+        raise TooLarge(
             f"the message takes {size} bytes with its headers{', in base64' if encoded else ''}, "
             f"and the limit is {limit}"
         )
@@ -211,8 +217,10 @@ def _copied(headers: dict[str, Any], message: Outgoing) -> tuple[Attributes, int
     size = 0
     for original, value in headers.items():
         name = str.__str__(original) if isinstance(original, str) else str(original)
-        # Only from SQS does the marker describe the body as it stands.
-        foreign_marker = name == ENCODING and not hasattr(message.origin, "attributes")
+        # Only from SQS, or beside a pointer, does the marker describe the payload as it stands.
+        foreign_marker = name == ENCODING and not (
+            hasattr(message.origin, "attributes") or read_pointer(message.body, headers)
+        )
         if foreign_marker or not limits.is_attribute_name(name):
             name = _NOT_IN_A_NAME.sub("_", name)[:250]
             while not name or name in headers or name in attributes:

@@ -15,8 +15,10 @@ from twisted_stream.aws.batcher import Batcher, Entry
 from twisted_stream.aws.client import AwsClient
 from twisted_stream.aws.directory import Directory
 from twisted_stream.aws.errors import AwsAccessDenied, AwsError, stopped
-from twisted_stream.aws.outbound import DEDUP_ID, GROUP_ID, write_entry
+from twisted_stream.aws.outbound import DEDUP_ID, GROUP_ID, TooLarge, write_entry
+from twisted_stream.aws.payloads import Payloads
 from twisted_stream.aws.provisioning import Provisioner
+from twisted_stream.aws.uploads import Uploads
 from twisted_stream.aws.wire import check_digests, read_json
 from twisted_stream.errors import NotFound, Refused, Unavailable
 from twisted_stream.interfaces import ISender, Outgoing
@@ -34,6 +36,7 @@ class AwsSender:
         client: AwsClient,
         directory: Directory,
         retrier: Retrier,
+        payloads: Payloads | None,
     ) -> None:
         self.destination = destination
         self._client = client
@@ -51,6 +54,9 @@ class AwsSender:
             patience=math.inf,
             retryable=self._retryable,
         )
+        uploads = payloads and Uploads(self._batcher, payloads, retrier, self._warn)
+        self._queue: Batcher | Uploads = uploads or self._batcher
+        self._write = uploads.write if uploads else write_entry
         self._target = ""
         """The URL or the ARN."""
         self._found = False
@@ -65,16 +71,18 @@ class AwsSender:
 
     def send(self, message: Outgoing) -> None:
         try:
-            fields, size = write_entry(message, self.destination, self._room, self._limit)
+            fields, size = self._write(message, self.destination, self._room, self._limit)
         except Refused as error:
-            raise Refused(f'cannot publish to "{self.destination.name}": {error}') from None
+            is_curable = isinstance(error, TooLarge) and self._queue is self._batcher
+            cure = "; to send it through S3, set payload_bucket on the broker" if is_curable else ""
+            raise Refused(f'cannot publish to "{self.destination.name}": {error}{cure}') from None
         if self._found and not self._held:
             if self._needs_dedup_ids and DEDUP_ID not in fields:
                 fields[DEDUP_ID] = uuid4().hex
             done = partial(self._finish, message)
             # On a standard destination a group names a tenant, and has no order to keep.
             group = fields[GROUP_ID] if self.destination.fifo else None
-            entry = self._batcher.add(fields, done, size, group)
+            entry = self._queue.add(fields, done, size, group)
             if entry.done is not None:
                 self._entries[message] = entry
             return
@@ -85,7 +93,7 @@ class AwsSender:
 
     def withdraw(self, message: Outgoing) -> None:
         if (entry := self._entries.pop(message, None)) is not None:
-            self._batcher.withdraw(entry)
+            self._queue.withdraw(entry)
         self._held.pop(message, None)
         if self._finding is not None and not self._held:
             self._finding.cancel()

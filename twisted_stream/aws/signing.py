@@ -1,4 +1,4 @@
-"""Signature Version 4, for POSTs to one URL."""
+"""Signature Version 4, for POSTs to one URL, and for the S3 objects beneath one."""
 
 import hmac
 import time
@@ -60,12 +60,25 @@ class Signer:
             self._move_to(keys, int(now))
         template = self._templates.get(headers)
         if template is None:
-            template = self._templates[headers] = self._template(keys, headers)
+            template = self._templates[headers] = self._template(keys, headers, b"POST", self._path)
         signed, request, signature, authorization = template
         request += sha256(body).hexdigest().encode()
         signature = signature.copy()
         signature.update(sha256(request).hexdigest().encode())
         return {**signed, b"authorization": (authorization + signature.hexdigest().encode(),)}
+
+    def sign_object(
+        self, keys: Keys, now: float, method: str, path: str, digest: bytes
+    ) -> dict[bytes, Sequence[bytes]]:
+        """The headers of a request to S3, which takes ``path`` as it is sent, and a ``digest``."""
+        if int(now) != self._second or keys is not self._keys:
+            self._move_to(keys, int(now))
+        own = ((b"x-amz-content-sha256", digest),)
+        signed, request, signature, start = self._template(
+            keys, own, method.encode(), path.encode()
+        )
+        signature.update(sha256(request + digest).hexdigest().encode())
+        return {**signed, b"authorization": (start + signature.hexdigest().encode(),)}
 
     def _move_to(self, keys: Keys, second: int) -> None:
         stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(second)).encode()
@@ -76,7 +89,9 @@ class Signer:
         self._keys, self._second, self._stamp = keys, second, stamp
         self._templates.clear()
 
-    def _template(self, keys: Keys, own: tuple[tuple[bytes, bytes], ...]) -> _Template:
+    def _template(
+        self, keys: Keys, own: tuple[tuple[bytes, bytes], ...], method: bytes, path: bytes
+    ) -> _Template:
         headers = [*own, (b"host", self._host), (b"x-amz-date", self._stamp)]
         if keys.session_token:
             headers.append((b"x-amz-security-token", keys.session_token.encode()))
@@ -86,7 +101,7 @@ class Signer:
         scope = b"/".join((self._stamp[:8], *self._scope))
         return (
             {name: (value,) for name, value in headers},
-            b"POST\n%b\n\n%b\n%b\n" % (self._path, lines, names),
+            b"%b\n%b\n\n%b\n%b\n" % (method, path, lines, names),
             hmac.new(
                 self._signing_key, b"AWS4-HMAC-SHA256\n%b\n%b\n" % (self._stamp, scope), sha256
             ),

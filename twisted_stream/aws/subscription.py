@@ -16,6 +16,7 @@ from twisted_stream.aws.directory import Directory
 from twisted_stream.aws.leases import MAX_UNCONFIRMED, QUICK, Leases
 from twisted_stream.aws.limits import DEFAULT_VISIBILITY, MAX_RECEIVE_MESSAGES
 from twisted_stream.aws.outages import FAILURES
+from twisted_stream.aws.payloads import Payloads
 from twisted_stream.aws.provisioning import Provisioner
 from twisted_stream.errors import AccessDenied, BrokerError, NotFound, Refused, Unavailable
 from twisted_stream.interfaces import Capabilities, IRecipient, ISubscription
@@ -52,7 +53,9 @@ class SqsSubscription:
         directory: Directory,
         retrier: Retrier,
         batcher: Callable[[str, str, str], Batcher],
+        payloads: Payloads | None,
     ) -> None:
+        self._payloads = payloads
         self._client = client
         self._directory = directory
         self._retrier = retrier
@@ -165,6 +168,7 @@ class SqsSubscription:
             recipient=recipient,
             log=self._log,
             on_room=self.refill,
+            payloads=self._payloads,
         )
         self._problem = None
         return facts.capabilities(queue, attributes, redrive, target, recipient.max_attempts)

@@ -1,6 +1,6 @@
 """The real brokers, wired through memory to a server in the same process."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from random import Random
 from typing import Any
@@ -66,7 +66,13 @@ class EmbeddedSqsBroker(SqsBroker):
     account: Account
     endpoint: MemoryEndpoint
 
-    def __init__(self, account: Account | None = None, *, region: str = "us-east-1") -> None:
+    def __init__(
+        self,
+        account: Account | None = None,
+        *,
+        region: str = "us-east-1",
+        payload_bucket: str | Sequence[str] | None = None,
+    ) -> None:
         self._wiring = _Wiring()
         self._given = account
         self._region = account.region if account else region
@@ -76,6 +82,7 @@ class EmbeddedSqsBroker(SqsBroker):
             access_key_id="embedded",
             secret_access_key="embedded",
             endpoint=self._wiring,
+            payload_bucket=payload_bucket,
         )
 
     def bind(self, reactor: Any, random: Random) -> None:

@@ -1,12 +1,21 @@
 """A message that a broker has delivered, and the ways to settle it."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from twisted.internet.defer import Deferred
 
+from twisted_stream.errors import DecodeError
 from twisted_stream.headers import RETRY_COUNT, read_count
 from twisted_stream.message import Headers, Message
+
+
+class Understated(Exception):
+    """A payload is longer than ``fetch`` was allowed to bring. ``size`` is what to allow."""
+
+    def __init__(self, size: int | None) -> None:
+        self.size = size
 
 
 class Delivery(Message):
@@ -68,12 +77,21 @@ class Delivery(Message):
         """Whether the delivery that follows ``retry`` will show a higher attempt."""
         return True
 
-    def fetch(self) -> Deferred[Message]:
+    def fetch(self, most: int | None = None) -> Deferred[Message]:
         """The payload that the body points to, with its headers. Can be cancelled.
 
         Fails with ``DecodeError`` if it can never be had, and otherwise with ``BrokerError``.
+        Since ``remote_size`` is only the publisher's word, a payload of more than ``most`` bytes
+        is not brought, and fails with ``Understated``.
         """
         raise NotImplementedError
+
+    async def content(self) -> Message:
+        """The payload and its headers, or the message as it is where nothing more can be had."""
+        if self.remote_size is not None:
+            with suppress(DecodeError):
+                return await self.fetch()
+        return self
 
     def accept(self) -> None:
         """Remove the message."""
@@ -99,9 +117,9 @@ class Delivery(Message):
 class ReceivedMessage(Message):
     """A delivery as users' code gets it: to be read, and not settled."""
 
-    def __init__(self, delivery: Message) -> None:
+    def __init__(self, delivery: Message, content: Message | None = None) -> None:
         self._delivery = delivery
-        self._content: Message = getattr(delivery, "opened", None) or delivery
+        self._content: Message = content or getattr(delivery, "opened", None) or delivery
         self.body = self._content.body
 
     def header(self, name: str) -> Any:

@@ -1,6 +1,6 @@
 """What the config file, the command line and ``TestApp`` need of a kind of broker."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from twisted.internet.defer import Deferred, succeed
@@ -24,6 +24,9 @@ class StandIn:
     def connect(self) -> IBroker:
         """A new broker on this server."""
         raise NotImplementedError
+
+    def use_payload_bucket(self, bucket: str | Sequence[str]) -> None:
+        """Give it to the brokers that ``connect`` makes, if this kind has such an option."""
 
     def lose_client(self, broker: Any) -> None:
         """Do as if that broker's process were killed. None of its timers fires again."""

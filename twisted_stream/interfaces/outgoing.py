@@ -30,10 +30,16 @@ class Outgoing:
         self.text = text
 
     @classmethod
-    def copy_of(cls, message: Message, *, shed: frozenset[str] = HISTORY) -> "Outgoing":
-        """The same body, id, key and headers, less those in ``shed``."""
-        copy = cls(message.body)
-        copy.headers = headers = {k: v for k, v in message.headers.items() if k not in shed}
+    def copy_of(
+        cls, message: Message, *, shed: frozenset[str] = HISTORY, content: Message | None = None
+    ) -> "Outgoing":
+        """The same body, id, key and headers, less those in ``shed``.
+
+        ``content`` is what a pointer points to, for a copy that must do without it.
+        """
+        content = content or message
+        copy = cls(content.body)
+        copy.headers = headers = {k: v for k, v in content.headers.items() if k not in shed}
         if message.id is not None:
             headers.setdefault(MESSAGE_ID, message.id)
         copy.key = message.key

@@ -2,9 +2,10 @@
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 from urllib.parse import urlsplit
 
+from msgspec import Meta
 from twisted.internet.defer import Deferred
 
 from twisted_stream.interfaces import (
@@ -22,11 +23,13 @@ from twisted_stream.plumbing.arguments import some_text
 
 LOCAL_REGION = "us-east-1"
 
+Buckets = Annotated[str | tuple[str, ...], Meta(description="a bucket's name, or a list of them")]
+
 
 class SqsTable(BrokerTable, frozen=True, kw_only=True):
     """The arguments of ``SqsBroker``, as a config file gives them."""
 
-    shown = ("embedded", "region", "profile")
+    shown = ("embedded", "region", "profile", "payload_bucket")
 
     embedded: Flag = False
     region: Name | None = None
@@ -36,6 +39,7 @@ class SqsTable(BrokerTable, frozen=True, kw_only=True):
     secret_access_key: Name | None = None
     session_token: Name | None = None
     ca_file: File | None = None
+    payload_bucket: Buckets | None = None
 
     @property
     def is_embedded(self) -> bool:
@@ -46,7 +50,9 @@ class SqsTable(BrokerTable, frozen=True, kw_only=True):
         if options.pop("embedded"):
             from twisted_stream.embedded import EmbeddedSqsBroker
 
-            return EmbeddedSqsBroker(region=self.region or LOCAL_REGION)
+            return EmbeddedSqsBroker(
+                region=self.region or LOCAL_REGION, payload_bucket=self.payload_bucket
+            )
         from twisted_stream.aws import SqsBroker
 
         return SqsBroker(**options)

@@ -1,14 +1,17 @@
 """The embedded AWS account, as ``TestApp`` uses it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from twisted.internet.interfaces import IReactorTime
 
 from twisted_stream.aws.encoding import read_entry, read_headers
+from twisted_stream.aws.payloads import read_object
+from twisted_stream.aws.pointers import read_pointer
 from twisted_stream.embedded.aws import Account
 from twisted_stream.embedded.brokers import EmbeddedSqsBroker
-from twisted_stream.errors import ConfigError
+from twisted_stream.errors import ConfigError, DecodeError
 from twisted_stream.headers import PARTITION_KEY
 from twisted_stream.interfaces import Address, StandIn
 from twisted_stream.message import Message
@@ -21,22 +24,26 @@ class SqsStandIn(StandIn):
 
     def __init__(self, clock: IReactorTime) -> None:
         self.server = Account(clock, record=True)
+        self._bucket: str | Sequence[str] | None = None
+
+    def use_payload_bucket(self, bucket: str | Sequence[str]) -> None:
+        self._bucket = bucket
 
     def connect(self) -> EmbeddedSqsBroker:
-        return EmbeddedSqsBroker(self.server)
+        return EmbeddedSqsBroker(self.server, payload_bucket=self._bucket)
 
     def published(self, address: Address) -> list[Message]:
         name = address.short_name
         # A queue may have the same name, so a topic goes by its ARN.
         holder = self.server.declare_topic(name) if address.is_topic else name
-        return [_SqsMessage(each) for each in self.server.published(holder)]
+        return [_SqsMessage(each, self.server) for each in self.server.published(holder)]
 
     def queued(self, address: Address) -> list[Message]:
         entries = [] if address.is_topic else self.server.queued(address.short_name)
-        return [_SqsMessage(each) for each in entries]
+        return [_SqsMessage(each, self.server) for each in entries]
 
     def given_up(self, address: Address) -> list[Message]:
-        return [_SqsMessage(each) for each in self.server.redriven(address.short_name)]
+        return [_SqsMessage(each, self.server) for each in self.server.redriven(address.short_name)]
 
     def duplicate_next(self, address: Address) -> None:
         self.server.duplicate_next(_delivering(address))
@@ -64,13 +71,17 @@ def _delivering(address: Address) -> str:
 
 
 class _SqsMessage(Message):
-    def __init__(self, entry: Mapping[str, Any]) -> None:
+    def __init__(self, entry: Mapping[str, Any], account: Account) -> None:
         self._entry = entry
         body, attributes = read_entry(entry["Body"], entry["MessageAttributes"])
         headers = read_headers(attributes)
         if "MessageDeduplicationId" in self.metadata:
             headers[PARTITION_KEY] = self.metadata["MessageGroupId"]
-        super().__init__(body, headers)
+        content, pointer = Message(body, headers), read_pointer(body, headers)
+        if pointer and pointer.key in (objects := account.bucket(pointer.bucket)):
+            with suppress(DecodeError):
+                content = read_object(objects[pointer.key], headers)
+        super().__init__(content.body, content.headers)
 
     @property
     def id(self) -> str:

@@ -1,6 +1,6 @@
 """Running a production app inside a test."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self, TypeVar, Unpack
@@ -37,10 +37,10 @@ class TestApp:
     """Runs ``app`` on embedded brokers and a clock, until ``test_case`` or a ``with`` block ends.
 
     ``kind`` is the broker for an app that names only bare queues: SQS by default. ``state``,
-    ``names``, ``tuning`` and ``shutdown_timeout`` are ``StreamService``'s. ``database`` is
-    the URL of the test's own, in place of SQLite in memory. Each method first lets the app do all
-    that it can without time passing. A ``name`` is that of a queue, a topic or a subscriber, or a
-    descriptor.
+    ``names``, ``tuning`` and ``shutdown_timeout`` are ``StreamService``'s, and ``payload_bucket``
+    is an AWS broker's. ``database`` is the URL of the test's own, in place of SQLite in memory.
+    Each method first lets the app do all that it can without time passing. A ``name`` is that of a
+    queue, a topic or a subscriber, or a descriptor.
     """
 
     __test__ = False
@@ -56,6 +56,7 @@ class TestApp:
         tuning: Mapping[str, Mapping[str, Any]] | None = None,
         shutdown_timeout: Duration = 25,
         database: str | None = None,
+        payload_bucket: str | Sequence[str] | None = None,
         seed: int = 0,
         start: bool = True,
     ) -> None:
@@ -66,7 +67,9 @@ class TestApp:
         self.clock.after_turn = alarms.check_progress
         options = {"names": names, "tuning": tuning, "shutdown_timeout": shutdown_timeout}
         options |= {"on_fatal": alarms.on_fatal} | ({} if state is ... else {"state": state})
-        self._deployment = Deployment(app, kind, self.clock, seed, options, database)
+        self._deployment = Deployment(
+            app, kind, self.clock, seed, options, database, payload_bucket
+        )
         self._names = Names(self._deployment, names or {}, alarms.failure)
         self._seed = seed
         self._handled: list[Handled] = []

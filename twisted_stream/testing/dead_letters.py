@@ -35,9 +35,12 @@ def dead_letters(
     return [*found, *(_one_for_each(rejected, given_up) if source.address.is_topic else given_up)]
 
 
-def _one_for_each(originals: Iterable[Message], candidates: Iterable[Message]) -> Iterator[Message]:
+def _one_for_each(originals: Sequence[Message], candidates: Iterable[Message]) -> Iterator[Message]:
+    # One side may show a payload where the other has its pointer; a copy may have lost its id.
+    bodies = {message.id: message.body for message in originals if message.id is not None}
     wanted = Counter(message.body for message in originals)
     for message in candidates:
-        if wanted[message.body]:
-            wanted[message.body] -= 1
+        body = message.body if wanted[message.body] else bodies.get(message.id or "")
+        if body is not None and wanted[body]:
+            wanted[body] -= 1
             yield message

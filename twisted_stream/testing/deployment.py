@@ -1,5 +1,6 @@
 """An app's stand-in for production: its brokers, its runs, and an outside producer."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from random import Random
@@ -35,7 +36,9 @@ class Deployment:
         seed: int,
         options: dict[str, Any],
         database: str | None,
+        payload_bucket: str | Sequence[str] | None,
     ) -> None:
+        self._payload_bucket = payload_bucket
         self.traffic = Traffic()
         self.stand_ins: dict[str, StandIn] = {}
         self._kinds: dict[str, str] = {}
@@ -166,4 +169,6 @@ class Deployment:
                 f'the kind "{kind}" has no stand-in for TestApp; give its BrokerKind a stand_in '
                 "method, or run a StreamService on a real broker under trial"
             )
+        if self._payload_bucket is not None:
+            stand_in.use_payload_bucket(self._payload_bucket)
         self.stand_ins[name], self._kinds[name] = stand_in, kind

@@ -13,6 +13,7 @@ from twisted_stream.embedded.aws.messages import Json, Message
 from twisted_stream.embedded.aws.operations import Operations
 from twisted_stream.embedded.aws.polls import Polls
 from twisted_stream.embedded.aws.queues import Queues
+from twisted_stream.embedded.aws.s3 import S3
 from twisted_stream.embedded.aws.sns import Sns
 from twisted_stream.embedded.aws.sqs import Sqs
 from twisted_stream.embedded.aws.topics import Topics
@@ -21,10 +22,10 @@ from twisted_stream.embedded.aws.web import QuietSite
 
 class Account:
     """
-    SQS and SNS in memory, on the given clock. It checks no credentials.
+    SQS, SNS and a little of S3 in memory, on the given clock. It checks no credentials.
 
-    With `auto_create`, a queue or topic exists as soon as a call names it. With `record`, every
-    message is kept for `published` and `redriven`. A bad argument raises `ValueError`.
+    With `auto_create`, a queue, topic or bucket exists as soon as a call names it. With `record`,
+    every message is kept for `published` and `redriven`. A bad argument raises `ValueError`.
     """
 
     def __init__(
@@ -45,10 +46,11 @@ class Account:
         sqs = Sqs(clock, queues, polls, faults)
         sns = Sns(clock, record, topics, queues, faults)
         self._operations = Operations(queues, sqs, topics, sns, polls, faults)
+        self._s3 = S3(auto_create, faults, self._operations.calls)
 
     def site(self) -> Site:
-        """A site that answers both services, at any path."""
-        return QuietSite(self._operations, self._clock)
+        """A site that answers SQS and SNS at any path, and S3 at ``/BUCKET/KEY``."""
+        return QuietSite(self._operations, self._s3, self._clock)
 
     def declare_queue(self, name: str, attributes: Mapping[str, str] | None = None) -> str:
         """Make the queue if it is missing, apply SQS's `attributes`, and return its ARN."""
@@ -57,6 +59,10 @@ class Account:
     def declare_topic(self, name: str) -> str:
         """Make the topic if it is missing, and return its ARN."""
         return self._topics.declare(name).arn
+
+    def bucket(self, name: str) -> dict[str, bytes]:
+        """Make the bucket if it is missing, and return its objects by key, to read or to change."""
+        return self._s3.buckets.setdefault(name, {})
 
     def end_polls(self, queue_name: str | None = None) -> None:
         """Answer the open long polls of one queue, or of all, at once and empty."""
@@ -151,8 +157,8 @@ class Account:
             raise ValueError(f"{method}() needs a history; build the Account with record=True")
 
     def _known(self, operation: str) -> str:
-        if operation not in self._operations.names:
-            known = ", ".join(sorted(self._operations.names))
+        if operation not in (names := self._operations.names | S3.names):
+            known = ", ".join(sorted(names))
             raise ValueError(f'the account has no operation "{operation}"; choose from {known}')
         return operation
 

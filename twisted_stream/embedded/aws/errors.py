@@ -16,6 +16,7 @@ _STATUSES = {
     "RequestThrottled": 403,
     "ServiceUnavailable": 503,
     "SignatureDoesNotMatch": 403,
+    "SlowDown": 503,
     "Throttled": 429,
 }
 

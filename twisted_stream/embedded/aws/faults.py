@@ -4,6 +4,12 @@ from dataclasses import dataclass
 
 from twisted_stream.embedded.aws.errors import Refusal
 
+_DENIALS = {
+    "sqs": ("AccessDeniedException", 400),
+    "sns": ("AuthorizationError", 403),
+    "s3": ("AccessDenied", 403),
+}
+
 
 @dataclass
 class Fault:
@@ -39,9 +45,10 @@ class Faults:
         if refusal := _take(self.for_calls, operation, name):
             raise refusal
         if (name, _action(operation)) in self._denied:
-            code = "AccessDeniedException" if service == "sqs" else "AuthorizationError"
+            code, status = _DENIALS[service]
             action = f"{service}:{_action(operation)}"
-            raise Refusal(code, f"User is not authorized to perform: {action} on resource: {name}")
+            text = f"User is not authorized to perform: {action} on resource: {name}"
+            raise Refusal(code, text, status)
 
     def check_entry(self, operation: str, name: str) -> None:
         if refusal := _take(self.for_entries, operation, name):

@@ -1,5 +1,8 @@
 """The account as an HTTP site."""
 
+from urllib.parse import unquote
+from xml.sax.saxutils import escape
+
 from twisted.internet.defer import CancelledError, Deferred
 from twisted.internet.interfaces import IReactorTime
 from twisted.web import http
@@ -10,6 +13,7 @@ from twisted_stream.embedded.aws.errors import Refusal
 from twisted_stream.embedded.aws.messages import new_id
 from twisted_stream.embedded.aws.operations import Operations
 from twisted_stream.embedded.aws.protocols import JsonProtocol, QueryProtocol, Reply
+from twisted_stream.embedded.aws.s3 import S3
 
 # Room for the largest batch with every byte escaped.
 _MAX_REQUEST_BYTES = 8 * 1024 * 1024
@@ -18,9 +22,12 @@ _MAX_REQUEST_BYTES = 8 * 1024 * 1024
 class QuietSite(Site):
     """No access log and no idle timeout, and so none of the timers that those need."""
 
-    def __init__(self, operations: Operations, clock: IReactorTime) -> None:
+    def __init__(self, operations: Operations, s3: S3, clock: IReactorTime) -> None:
         super().__init__(  # type: ignore[no-untyped-call]
-            _Endpoint(operations, clock), timeout=None, reactor=clock, parsePOSTFormSubmission=False
+            _Endpoint(operations, s3, clock),
+            timeout=None,
+            reactor=clock,
+            parsePOSTFormSubmission=False,
         )
         self.noisy = False
 
@@ -39,9 +46,10 @@ class _Endpoint(Resource):
 
     isLeaf = True
 
-    def __init__(self, operations: Operations, clock: IReactorTime) -> None:
+    def __init__(self, operations: Operations, s3: S3, clock: IReactorTime) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._operations = operations
+        self._s3 = s3
         self._clock = clock
 
     def render_POST(self, request: Request) -> bytes | int:
@@ -66,6 +74,23 @@ class _Endpoint(Resource):
             lambda failure: failure.trap(CancelledError),
         )
         return NOT_DONE_YET
+
+    def render_GET(self, request: Request) -> bytes:
+        assert request.content is not None
+        bucket, _, key = unquote(request.path[1:]).partition("/")
+        request.setHeader("x-amz-request-id", new_id())
+        try:
+            content = self._s3.perform(request.method.decode(), bucket, key, request.content.read())
+        except Refusal as refusal:
+            fields = (
+                f"<Code>{escape(refusal.code)}</Code><Message>{escape(refusal.message)}</Message>"
+            )
+            body = f"<Error>{fields}</Error>".encode()
+            return self._begin(request, Reply(refusal.status, {"content-type": "text/xml"}, body))
+        status = 204 if request.method == b"DELETE" else 200
+        return self._begin(request, Reply(status, {"content-type": "binary/octet-stream"}, content))
+
+    render_PUT = render_DELETE = render_GET
 
     def _begin(self, request: Request, reply: Reply) -> bytes:
         request.setResponseCode(reply.status)

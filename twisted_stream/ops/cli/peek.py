@@ -9,12 +9,13 @@ from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from twisted_stream.errors import BrokerError
 from twisted_stream.headers import DEAD_ATTEMPTS, DEAD_REASON, DEAD_SOURCE, MESSAGE_ID
 from twisted_stream.interfaces import BrokerKind
 from twisted_stream.message import Message
 from twisted_stream.ops.cli.letters import History, history_of, matches
 from twisted_stream.ops.cli.naming import find
-from twisted_stream.ops.cli.reader import Reader
+from twisted_stream.ops.cli.reader import MAX_KEPT_BYTES, Reader
 from twisted_stream.ops.cli.session import Session, uninterrupted
 from twisted_stream.ops.cli.terminal import Exit, counted, remark, show, show_json
 
@@ -29,7 +30,7 @@ async def peek(session: Session, options: Namespace) -> Exit:
     await session.reach(place.broker)
     reader = Reader(session, place, options.lease)
     found: list[Message] = []
-    passed_over = 0
+    passed_over = fetched = 0
     try:
         await reader.open()
         if not options.risk_delivery_limit:
@@ -39,10 +40,18 @@ async def peek(session: Session, options: Namespace) -> Exit:
             if delivery is None:
                 break
             reader.keep(delivery)
-            if matches(delivery, reader.kind, options.match):
-                found.append(delivery)
+            try:
+                message = await reader.content_of(delivery)
+            except BrokerError as error:
+                reader.cut_short(error)
+                message = delivery
+            if matches(message, reader.kind, options.match):
+                found.append(message)
+                fetched += 0 if message is delivery else len(message.body)
             else:
                 passed_over += 1
+            if fetched > MAX_KEPT_BYTES:
+                reader.cut_short(BrokerError(f"one run shows at most {MAX_KEPT_BYTES >> 20} MiB"))
     finally:
         await uninterrupted(reader.close())
 

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
+from random import Random
 from uuid import uuid4
 
 from zope.interface import implementer
@@ -10,8 +11,11 @@ from zope.interface import implementer
 from twisted_stream.errors import BrokerError, ConfigError, NotFound, Unavailable
 from twisted_stream.headers import REDRIVE
 from twisted_stream.interfaces import Address, Capabilities, Delivery, IRecipient
+from twisted_stream.interfaces.delivery import ReceivedMessage
+from twisted_stream.message import Message
 from twisted_stream.ops.cli.naming import missing
 from twisted_stream.ops.cli.session import Session, existing
+from twisted_stream.plumbing.retrying import Retrier
 from twisted_stream.plumbing.waiting import Latch, within
 from twisted_stream.runtime.destinations import Place
 
@@ -75,6 +79,7 @@ class Reader(Abstainer):
         self.stamp: dict[str, str] = {}
         """The header by which a copy is known if it fails back in, where nothing else tells."""
         self._session = session
+        self._retrier = Retrier(session.reactor, Random())
         self._now = session.reactor.seconds
         self._began = self._quiet_since = self._now()
         self._exact_backlog: int | None = None
@@ -128,6 +133,15 @@ class Reader(Abstainer):
         self._wanted -= 1
         self._busy += 1
         return self._waiting.popleft()
+
+    async def content_of(self, delivery: Delivery) -> Message:
+        """With its payload, if that is kept elsewhere. Waits out an outage as any step does."""
+        if delivery.remote_size is None:
+            return delivery
+        errors: list[Exception] = []
+        work = self._retrier.run(delivery.content, errors.append)
+        content = await self._session.timely(work, lambda: str(errors[-1]) if errors else None)
+        return ReceivedMessage(delivery, content)
 
     def keep(self, delivery: Delivery) -> None:
         self._hold(delivery)

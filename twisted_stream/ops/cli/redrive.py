@@ -8,7 +8,7 @@ from functools import partial
 from twisted.internet.defer import CancelledError
 from twisted.internet.task import deferLater
 
-from twisted_stream.errors import ConfigError, PublishTimeout, StreamError
+from twisted_stream.errors import BrokerError, ConfigError, PublishTimeout, StreamError, Unavailable
 from twisted_stream.headers import DEAD_REASON, DEAD_SOURCE, HISTORY, REDRIVE, TOPIC_SOURCE
 from twisted_stream.interfaces import Delivery, Outgoing
 from twisted_stream.ops.cli.courier import Courier, HeldBack
@@ -148,13 +148,29 @@ class _Redrive:
         return interrupted
 
     async def _handle(self, delivery: Delivery) -> None:
-        if not matches(delivery, self._reader.kind, self._options.match):
+        try:
+            await self._move(delivery)
+        except BrokerError as error:
+            # Its payload could not be read.
+            if isinstance(error, Unavailable):
+                self._reader.cut_short(error)
+            self._fail(delivery, error)
+
+    async def _move(self, delivery: Delivery) -> None:
+        reader, wanted = self._reader, self._options.match
+        content = await reader.content_of(delivery) if wanted else None
+        if content and not matches(content, reader.kind, wanted):
             return self._leave(delivery, "unmatched")
         route = self._target or await self._route_home(delivery)
         if route is None:
             return self._leave(delivery, "no_source")
         if isinstance(route, StreamError):
             return self._fail(delivery, route)
+        # Only this broker is known to follow its pointers.
+        if route.broker == reader.place.broker or self._options.dry_run:
+            content = None
+        else:
+            content = content or await reader.content_of(delivery)
         lane = delivery.key if route.address.fifo or self._reader.can.ordered else None
         if lane not in self._blocked_keys and not self._options.dry_run:
             await self._wait_for_turn()
@@ -165,7 +181,7 @@ class _Redrive:
         if self._options.dry_run:
             self._reader.keep(delivery)
             return self._count_as_moved(route)
-        copy = Outgoing.copy_of(delivery, shed=_SHED)
+        copy = Outgoing.copy_of(delivery, shed=_SHED, content=content)
         copy.optional_headers = self._reader.stamp
         if delivery.stable_id is not None:
             # New to the destination, yet the same if a killed run's copy is sent again.

@@ -29,7 +29,7 @@ class Copier:
         def route(place: Place | None) -> Route | None:
             return None if place is None else parts.destinations.route_to(place)
 
-        home = binding.source.broker
+        home = self._home = binding.source.broker
         own_dead = Place(source.redrive_target, home) if source.redrive_target else None
         self.dead_route = route(binding.dead_letter or own_dead)
         self._route = route(Place(source.copy_target, home) if source.copy_target else None)
@@ -87,9 +87,11 @@ class Copier:
             return False
         return True
 
-    def dead_letter(self, delivery: Delivery, reason: str) -> Deferred[None]:
+    async def dead_letter(self, delivery: Delivery, reason: str) -> None:
         assert self.dead_route is not None
-        copy = Outgoing.copy_of(delivery)
+        # Only this broker is known to follow its pointers.
+        content = None if self.dead_route.broker == self._home else await delivery.content()
+        copy = Outgoing.copy_of(delivery, content=content)
         copy.optional_headers = {
             headers.DEAD_SOURCE: self._origin,
             headers.DEAD_REASON: reason,
@@ -97,7 +99,7 @@ class Copier:
         }
         if delivery.stable_id is not None:
             copy.default_dedup_id = f"dead:{delivery.stable_id}"
-        return self._confirms.send(self.dead_route, copy)
+        await self._confirms.send(self.dead_route, copy)
 
     def _failed(self, error: Exception, delayed: bool) -> None:
         if not self.can_requeue(delayed=delayed):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 
 from twisted.internet.defer import Deferred, DeferredList
 
@@ -41,14 +42,17 @@ class Pipeline:
         self._on_progress = on_progress
         self._hold_intake = hold_intake
         self._at_most_once = source.at_most_once
-        self._parking = parking = Parking(reactor, parts.random, on_progress)
+        self._parking = parking = Parking(reactor, parts.random, self._unparked)
         self._handlers = handlers = Handlers(
             parts, bindings, source, parking, on_progress, self._halt
         )
         self._ordered = ordered = handlers.lead.settler.policy.ordered
         self._quarantine = Quarantine(parts, handlers, self)
+        # A key function needs the payload, so until then all may have one key.
+        keys_are_known = not callable(handlers.lead.binding.subscriber.options["ordered"])
+        key_of = (attrgetter("key") if keys_are_known else _one_key) if ordered else None
         self._preparation = Preparation(
-            handlers, Retrier(reactor, parts.random), ordered, self.advance
+            handlers, Retrier(reactor, parts.random), key_of, self.advance
         )
         self._line = line = (
             KeyedLine(handlers, self.advance) if ordered else Line(handlers, self._rerun)
@@ -110,7 +114,8 @@ class Pipeline:
     def lose(self, deliveries: Sequence[Delivery]) -> None:
         self._quarantine.note_loss()
         self._window.reset()
-        self._handlers.hand_back([*self._line.forget(deliveries), *self._take_unlined()])
+        given_up = [*self._line.forget(deliveries), *self._preparation.forget(deliveries)]
+        self._handlers.hand_back([*given_up, *self._quarantine.take_all()])
         self._dispatcher.interrupt(deliveries)
         self._parking.give_up(deliveries)
         self.advance()
@@ -253,14 +258,19 @@ class Pipeline:
         forget_payloads([delivery])
         self.enter([delivery])
 
-    def _take_unlined(self) -> list[Delivery]:
-        return [*self._preparation.take_all(), *self._quarantine.take_all()]
+    def _unparked(self) -> None:
+        # Payloads may be waiting for the room that this has made.
+        if self._preparation.count:
+            self.advance()
+        else:
+            self._on_progress()
 
     def _keep(self, keep: bool) -> None:
         """Whether deliveries that have not started stay here, instead of going back."""
         self._keeps_arrivals = keep or self._at_most_once
         if not self._keeps_arrivals:
-            self._handlers.hand_back([*self._line.take_all(), *self._take_unlined()])
+            stages = (self._line, self._preparation, self._quarantine)
+            self._handlers.hand_back([each for stage in stages for each in stage.take_all()])
 
     def _cancel_calls(self) -> int:
         self._admission.close()
@@ -269,6 +279,10 @@ class Pipeline:
     def _halt(self, error: Exception) -> None:
         self._admission.open = False
         self._parts.fail(error)
+
+
+def _one_key(delivery: Delivery) -> None:
+    return None
 
 
 def _count_first(deliveries: Sequence[Delivery]) -> int:

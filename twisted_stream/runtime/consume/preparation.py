@@ -2,8 +2,10 @@
 
 import gzip
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from io import BytesIO
+from itertools import filterfalse
 from typing import Any
 
 from twisted.internet.defer import CancelledError, Deferred
@@ -12,6 +14,7 @@ from twisted.python.failure import Failure
 from twisted_stream.errors import BrokerError, DecodeError, Unavailable
 from twisted_stream.headers import CONTENT_ENCODING
 from twisted_stream.interfaces import Delivery
+from twisted_stream.interfaces.delivery import Understated
 from twisted_stream.message import Message
 from twisted_stream.plumbing.retrying import Retrier
 from twisted_stream.runtime.consume.decoding import unrun
@@ -25,10 +28,17 @@ _GZIP = b"\x1f\x8b"
 
 
 class Preparation:
-    """Holds such deliveries until there is room for their payloads, and in an order all behind."""
+    """Holds such deliveries until there is room for their payloads, and those behind them.
+
+    ``key_of`` says which deliveries must stay in order, if any must.
+    """
 
     def __init__(
-        self, handlers: Handlers, retrier: Retrier, ordered: bool, on_fetched: Callable[[], None]
+        self,
+        handlers: Handlers,
+        retrier: Retrier,
+        key_of: Callable[[Delivery], Hashable] | None,
+        on_fetched: Callable[[], None],
     ) -> None:
         self.count = 0
         self.bytes = 0
@@ -37,11 +47,14 @@ class Preparation:
         """Why the latest fetch failed, until one works."""
         self._handlers = handlers
         self._retrier = retrier
-        self._ordered = ordered
+        self._key_of = key_of
+        self._ordered = key_of is not None
         self._on_fetched = on_fetched
         self._waiting: deque[Delivery] = deque()
         self._started: dict[Delivery, None] = {}
         self._fetching: dict[Delivery, Deferred[Any]] = {}
+        self._understated: dict[Delivery, None] = {}
+        """Started, and found to need more room than they said."""
 
     def admit(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
         """Returns those that need not wait."""
@@ -56,14 +69,24 @@ class Preparation:
 
     def advance(self, room: int) -> list[Delivery]:
         """Start on as many as fit into ``room`` bytes. Returns those that are ready."""
-        while self._waiting and self.bytes < room and len(self._fetching) < MAX_FETCHES:
+        for delivery in [it for it in self._started if it in self._understated]:
+            # The room may be taken by those that wait for the first, so that one need not fit.
+            if (0 if delivery is next(iter(self._started)) else self.bytes) < room:
+                del self._understated[delivery]
+                self._start(delivery)
+        while (
+            self._waiting
+            and self.bytes < room
+            and len(self._fetching) + len(self._understated) < MAX_FETCHES
+        ):
             self._start(self._waiting.popleft())
-        ready = []
+        ready, held_up = [], set()
         for delivery in self._started:
-            if delivery not in self._fetching:
+            key = self._key(delivery)
+            if delivery in self._fetching or delivery in self._understated or key in held_up:
+                held_up.add(key)
+            else:
                 ready.append(delivery)
-            elif self._ordered:
-                break
         for delivery in ready:
             del self._started[delivery]
             self.bytes -= delivery.opened_size
@@ -71,13 +94,30 @@ class Preparation:
         return ready
 
     def take_all(self) -> list[Delivery]:
-        taken, fetching = [*self._started, *self._waiting], self._fetching
-        self._started, self._waiting, self._fetching = {}, deque(), {}
-        self.count = self.bytes = 0
-        self.error = None
-        for work in fetching.values():
-            work.cancel()
+        return self._take(lambda _: True)
+
+    def forget(self, lost: Sequence[Delivery]) -> list[Delivery]:
+        """Remove and return lost deliveries, and the others of their keys."""
+        keys = set(map(self._key, lost))
+        return self._take(lambda delivery: self._key(delivery) in keys)
+
+    def _take(self, is_wanted: Callable[[Delivery], bool]) -> list[Delivery]:
+        started = list(filter(is_wanted, self._started))
+        taken = [*started, *filter(is_wanted, self._waiting)]
+        self._waiting = deque(filterfalse(is_wanted, self._waiting))
+        self.count -= len(taken)
+        for delivery in started:
+            del self._started[delivery]
+            self.bytes -= delivery.opened_size
+            self._understated.pop(delivery, None)
+            if (work := self._fetching.pop(delivery, None)) is not None:
+                work.cancel()
+        if not self._fetching:
+            self.error = None
         return taken
+
+    def _key(self, delivery: Delivery) -> Hashable:
+        return delivery if self._key_of is None else self._key_of(delivery)
 
     def _start(self, delivery: Delivery) -> None:
         self._started[delivery] = None
@@ -88,7 +128,8 @@ class Preparation:
         self._resize(delivery, delivery.remote_size or 0)
         # A failure in an order could not come back here for another try, so it waits.
         passing = BrokerError if self._ordered else Unavailable
-        work = self._fetching[delivery] = self._retrier.run(delivery.fetch, self._failed, passing)
+        fetch = partial(delivery.fetch, delivery.opened_size)
+        work = self._fetching[delivery] = self._retrier.run(fetch, self._failed, passing)
         work.addBoth(self._fetched, delivery)
 
     def _failed(self, error: Exception) -> None:
@@ -102,7 +143,11 @@ class Preparation:
             return
         self.error = None
         if isinstance(result, Failure):
-            delivery.payload = Unrun(result.value or CancelledError())
+            if isinstance(result.value, Understated):
+                delivery.remote_size = result.value.size
+                self._understated[delivery] = None
+            else:
+                delivery.payload = Unrun(result.value or CancelledError())
             self._resize(delivery, 0)
         else:
             delivery.opened = result
