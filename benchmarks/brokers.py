@@ -11,13 +11,14 @@ from dataclasses import replace
 import psutil
 from proton import Message
 
-from benchmarks.job import ACCOUNT, REGION
+from benchmarks.job import ACCOUNT, BUCKET, REGION
 from benchmarks.meter import stamped
 from benchmarks.worker import environment
 from tests.support.amqp_client import AmqpClient, queue_address
 from tests.support.certs import Authority
 from tests.support.rabbitmq import RabbitMQ
 from tests.support.servers import LOOPBACK, Process, free_port
+from twisted_stream.aws.pointers import SIZE, Pointer
 
 _WINDOW_BYTES = 200_000
 
@@ -44,11 +45,11 @@ class Amqp:
         return replace(job, url=self._server.url)
 
     def fill(self, job, count, body):
-        variants = itertools.product(job.sources, range(job.keys or 1))
-        encoded = [_encode(job, queue, key, body) for queue, key in variants]
-        # Keys alternate, while queues fill one after another, as a backlog is delivered in runs.
+        variants = itertools.product(job.sources, range(job.keys or 1), job.header_sets)
+        encoded = [_encode(job, *variant, body) for variant in variants]
+        # Keys and types alternate, while queues fill in turn, as a backlog is delivered in runs.
         in_runs = (encoded[number * len(encoded) // count] for number in range(count))
-        messages = itertools.cycle(encoded) if job.keys else in_runs
+        messages = itertools.cycle(encoded) if job.keys or job.types else in_runs
         window = max(_WINDOW_BYTES // len(body), 1)
         with self._sender(job) as (connection, link):
             previous = None
@@ -63,7 +64,7 @@ class Amqp:
             _confirm(connection, previous)
 
     def feed(self, job, count, rate):
-        message = _encode(job, job.sources[0], 0, job.body)
+        message = _encode(job, job.sources[0], 0, job.sent_headers, job.body)
         with self._sender(job) as (connection, link):
             transport, start = connection.conn.transport, time.monotonic()
             for number in range(count):
@@ -139,11 +140,11 @@ def _once(create):
     return get
 
 
-def _encode(job, queue, key, body):
+def _encode(job, queue, key, headers, body):
     message = Message(body, inferred=True, durable=True, content_type="application/json")
     message.address = queue_address(queue) if job.subscriptions > 1 else None
     message.group_id = f"key-{key}" if job.keys else None
-    message.properties = job.sent_headers or None
+    message.properties = headers or None
     return bytes(message.encode())
 
 
@@ -181,10 +182,15 @@ class Sqs:
 
     def fill(self, job, count, body):
         text = _notification(body) if job.sns else body.decode()
-        attributes = {
-            name: {"DataType": "String", "StringValue": value}
-            for name, value in job.sent_headers.items()
-        }
+        attributes = [
+            {name: {"DataType": "String", "StringValue": value} for name, value in headers.items()}
+            for headers in job.header_sets
+        ]
+        if job.s3:
+            self._control.request("PUT", f"/{BUCKET}/{job.name}", body)
+            self._control.getresponse().read()
+            text = Pointer(BUCKET, job.name).write().decode()
+            attributes = [{SIZE: {"DataType": "Number", "StringValue": str(len(body))}}]
         self._call(
             "Fill", queues=job.sources, count=count, keys=job.keys, body=text, attributes=attributes
         )

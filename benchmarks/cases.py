@@ -155,6 +155,21 @@ def _cases(broker):
     yield case("tls", "over TLS", TWICE, tls=True)
     for name, size in [("100B", 100), ("4KB", 4000), ("200KB", 200_000)]:
         yield case(f"body-{name}", f"bodies of {size:,} bytes", TWICE, size=size)
+    if not amqp:
+        for suffix, tls in [("", False), ("-tls", True)]:
+            s3 = {"s3": True, "size": 5_000_000, "tls": tls, "peers": ("extended",)}
+            about = "5 MB bodies through S3" + ", over TLS" * tls
+            yield case(f"s3-consume{suffix}", about, TWICE, **s3)
+            s3 |= {"role": "publish", "concurrency": 4}
+            yield case(f"s3-publish{suffix}", f"publishing {about}", TWICE, **s3)
+    yield case(
+        "when",
+        "200 handlers on one queue, chosen by `when=`; baseline: 2",
+        Target("cpu", "times at most", 1.1, (BASELINE,)),
+        peers=(),
+        types=200,
+        baseline={"types": 2},
+    )
     yield case(
         "subscriptions",
         "200 subscriptions; baseline: 20",

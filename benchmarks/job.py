@@ -10,6 +10,7 @@ import msgspec
 VARIABLE = "BENCHMARK_JOB"
 REGION = "us-east-1"
 ACCOUNT = "000000000000"
+BUCKET = "payloads"
 PREFETCH = 256
 """The credit of an AMQP peer, which is also this kit's default."""
 HEADERS = {"tenant": "acme", "origin": "checkout", "schema": "3"}
@@ -54,6 +55,9 @@ class Job:
     tracing: bool = False
     tls: bool = False
     sns: bool = False
+    s3: bool = False
+    types: int = 0
+    """How many handlers share the subscription, each with its own value of the header `type`."""
     round_trip: float = 0
     timed: bool = False
     """Whether each message's latency is kept."""
@@ -87,6 +91,12 @@ class Job:
     @property
     def sent_headers(self):
         return (HEADERS if self.headers else {}) | (TRACE_HEADERS if self.tracing else {})
+
+    @property
+    def header_sets(self):
+        """Messages take these in turn."""
+        kinds = [{"type": f"type-{number}"} for number in range(self.types)]
+        return [self.sent_headers | kind for kind in kinds or [{}]]
 
     @functools.cached_property
     def order(self):

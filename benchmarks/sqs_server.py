@@ -1,4 +1,4 @@
-"""The SQS and SNS server of every contender: `python -m benchmarks.sqs_server PORT TLS_PORT PEM`.
+"""Every contender's SQS, SNS and S3: `python -m benchmarks.sqs_server PORT TLS_PORT PEM`.
 
 The harness controls it through operations of its own, `Fill`, `Feed`, `State` and `Forget`.
 """
@@ -31,6 +31,7 @@ class Service:
     def __init__(self):
         self.calls = Counter()
         self.round_trips = {}
+        self.objects = {}
         self._queues = {}
 
     def queue(self, url):
@@ -96,8 +97,9 @@ class Service:
 
     def Fill(self, _, request):
         queues, keys = [self.queue(name) for name in request["queues"]], request["keys"]
-        content = content_of(request["body"], request["attributes"])
+        contents = [content_of(request["body"], each) for each in request["attributes"]]
         for number in range(request["count"]):
+            content = contents[number % len(contents)]
             queues[number % len(queues)].add(content, f"key-{number % keys}" if keys else None)
         for queue in queues:
             queue.serve_polls()
@@ -141,13 +143,23 @@ class Connection(asyncio.Protocol):
         self._buffer += data
         start = self._buffer.find(b"\r\n\r\n") + 4
         head = bytes(self._buffer[:start])
-        if start < 4 or len(self._buffer) < start + int(_LENGTH.search(head)[1]):
+        length = _LENGTH.search(head)
+        if start < 4 or len(self._buffer) < start + int(length[1] if length else 0):
+            if len(self._buffer) == start and b"100-continue" in head:
+                self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             return
         body, self._buffer = self._buffer[start:], bytearray()
         key = (found := _ACCESS_KEY.search(head)) and found[1]
         self._service.calls[key] += 1
         delay = self._service.round_trips.get(key, 0)
-        if target := _TARGET.search(head):
+        method, path, _ = head.split(b" ", 2)
+        if method == b"GET":
+            self._answer(delay, b"binary/octet-stream", self._service.objects[path])
+        elif method == b"PUT":
+            if key is None:  # only the harness's objects are ever read
+                self._service.objects[path] = bytes(body)
+            self._answer(delay, b"text/xml", b"")
+        elif target := _TARGET.search(head):
             self._service.perform(
                 target[1].decode(),
                 msgspec.json.decode(body),

@@ -48,6 +48,10 @@ class RunTests(SynchronousTestCase):
         self.assertEqual(serial["calls"], 1)
         self.assertGreaterEqual(consume["calls"], 0.2)
 
+    def test_a_large_body_takes_a_call_to_s3_and_each_type_finds_its_handler(self):
+        publish, consume, _ = self.samples("sqs-s3-publish", "sqs-s3-consume", "sqs-when")
+        self.assertGreater(min(publish["calls"], consume["calls"]), 1)
+
     def test_amqp_rounds_have_the_size_that_the_case_asks_for(self):
         with servers.needed():
             rabbitmq.install()

@@ -7,11 +7,13 @@ from pathlib import Path
 import msgspec
 
 from benchmarks.cases import OURS
+from benchmarks.job import BUCKET
 
 TITLES = {
     OURS: "twisted_stream",
     "container": "Proton's Container",
     "aiobotocore": "aiobotocore loops",
+    "extended": "AWS's extended client",
     "repid": "Repid",
     "faststream": "FastStream",
     "taskiq": "taskiq",
@@ -63,6 +65,8 @@ def _write_config(job, app):
     broker = {"kind": job.broker, "url" if job.broker == "amqp" else "endpoint_url": job.url}
     if job.ca_file:
         broker["ca_file"] = job.ca_file
+    if job.s3:
+        broker["payload_bucket"] = BUCKET
     lines = [f'app = "{__name__}.{app}"' if app else "", "[brokers.main]"]
     lines += [f"{key} = {json.dumps(value)}" for key, value in broker.items()]
     if job.tracing:

@@ -81,8 +81,11 @@ def mount():
         "reply_to": job.target,
         "middleware": [pass_through] * job.middleware,
     }
+    options = {key: value for key, value in options.items() if value}
     for name in job.sources:
-        app.include(handler, queue(name), **{key: value for key, value in options.items() if value})
+        for headers in job.header_sets:
+            chosen = {"when": headers, "name": headers["type"]} if job.types else {}
+            app.include(handler, queue(name), **options, **chosen)
 
 
 async def publish(service):
