@@ -44,7 +44,7 @@ class App(Router):
             defaults.get("publish_middleware", ())
         )
         self.publications: list[Publishes] = []
-        self.uses_database = False
+        self.has_outbox = False
         """Set by ``Outbox``, so that ``TestApp`` and ``check`` know."""
 
         self.on_startup = HookPoint("on_startup")
@@ -55,6 +55,10 @@ class App(Router):
         """As a stop begins, while publishing still works."""
         self.after_shutdown = HookPoint("after_shutdown")
         """Once the handlers have finished and the brokers are closed."""
+
+    @property
+    def uses_database(self) -> bool:
+        return self.has_outbox or any(each.options["inbox"] for each in self.subscribers())
 
     def publishes(self, destination: Destination, payload_type: Any = Any) -> None:
         """Declare a destination, to be checked at start-up and listed in AsyncAPI."""

@@ -32,6 +32,7 @@ class PublishOptions(TypedDict, total=False):
 class Host(Protocol):
     """The running subscription behind a context."""
 
+    app: str
     name: str
     source: Address
     state: Any
@@ -95,6 +96,11 @@ class Context(Generic[State]):
         """What ``on_startup`` returned."""
         state: State = self._host.state
         return state
+
+    @property
+    def db(self) -> Any:
+        """With ``inbox=``, a connection of psycopg or sqlite3, in the message's transaction."""
+        raise ConfigError("ctx.db is for the handler of a subscriber that has inbox=")
 
     @property
     def log(self) -> Logger:

@@ -75,6 +75,11 @@ class SqliteTests(Commands, OnSqlite, CommandTestCase):
         self.assertEqual(self.findings()[1], ("note", "the tables will be created"))
         self.assertFalse((self.folder / "new.db").exists())
 
+    def test_check_wants_a_database_for_an_inbox(self):
+        self.configure(BROKER, 'handler("take", "orders", threads=1, inbox=True)')
+        [(status, detail)] = self.findings(code=1)
+        self.assertEqual((status, "inbox needs a database" in detail), ("problem", True))
+
     def test_schema_needs_no_config(self):
         command = [*COMMAND, "schema", "--dialect", "postgresql"]
         self.assertIn("bytea", subprocess.check_output(command, env=ENVIRON, text=True))

@@ -51,7 +51,7 @@ def _check_dead_letter(option: str, value: object) -> None:
 
 _COUNT = Rule(count, in_config=Whole)
 _TIMEOUT = Rule(partial(seconds, zero=False), in_config=Seconds)
-_ORDERED = Rule(
+_BY_KEY = Rule(
     _must("True, or a function from payload to key", lambda it: it is True or callable(it)), False
 )
 _BACKOFF = Rule(
@@ -74,7 +74,8 @@ class Options(TypedDict, total=False):
     threads: Annotated[int | None, _COUNT]
     asyncio: Annotated[bool, Rule(default=False)]
     batch: Annotated[int | None, _COUNT]
-    ordered: Annotated[bool | Callable[[Any], Hashable], _ORDERED]
+    ordered: Annotated[bool | Callable[[Any], Hashable], _BY_KEY]
+    inbox: Annotated[bool | Callable[[Any], object], _BY_KEY]
     timeout: Annotated[Duration | None, _TIMEOUT]
     max_attempts: Annotated[int | None, _COUNT]
     dead_letter: Annotated[DeadLetter, Rule(_check_dead_letter, in_config=Name)]

@@ -14,6 +14,9 @@ from twisted_stream.interfaces import Address, Destination, name_of
 from twisted_stream.interfaces.address import check_destination, same_place
 from twisted_stream.plumbing.values import check_names
 
+NO_ID = "the message has no id, so the inbox could not tell a repeat of it"
+NO_DATABASE = "inbox needs a database; add [database] to the config, or call attach_database"
+
 
 class Subscriber:
     """One mounted handler. Building it raises ``ConfigError`` for any mistake."""
@@ -64,6 +67,11 @@ class Subscriber:
         is_async = inspect.iscoroutinefunction(self.handler)
         if self.options["asyncio"] and not is_async:
             raise ConfigError("asyncio=True needs an `async def` handler")
+        if threads is None and self.options["inbox"]:
+            raise ConfigError(
+                "inbox needs threads=N and a plain `def`, since ctx.db blocks; "
+                "an async handler calls Inbox.first_async(connection, ctx) instead"
+            )
         if threads is None:
             return
         if is_async:

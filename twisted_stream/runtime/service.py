@@ -21,6 +21,7 @@ from twisted.python.failure import Failure
 
 from twisted_stream.app import App
 from twisted_stream.context import PublishOptions
+from twisted_stream.declaration.subscriber import NO_DATABASE
 from twisted_stream.errors import BrokerError, ConfigError, ServiceStopped
 from twisted_stream.interfaces import Destination, IBroker
 from twisted_stream.plumbing.values import Duration, listed_payloads, seconds
@@ -238,6 +239,9 @@ class StreamService(MultiService):
 
     async def _start(self) -> None:
         self._parts.executors.adopt_thread()
+        for binding in self.plugin_host.bindings.values():
+            if binding.subscriber.options["inbox"] and "database" not in self._parts.resources:
+                raise binding.subscriber.mistake(NO_DATABASE)
         for resource in self._parts.resources.values():
             await resource.open()
         if self._parts.state is _FROM_HOOKS:

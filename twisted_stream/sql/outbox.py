@@ -41,7 +41,7 @@ class Outbox:
             raise ConfigError(f"Outbox takes the App that relays it, not a {type(app).__name__}")
         self._app = app
         self._max_size = count("max_size", max_size)
-        app.uses_database = True
+        app.has_outbox = True
 
     def add(
         self,

@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
-from psycopg.pq import TransactionStatus
+from psycopg.pq import ExecStatus, TransactionStatus
 
 from twisted_stream.errors import ConfigError
 from twisted_stream.sql.connections import URL_FORMS, Connection, Connector, Kept
@@ -75,14 +74,19 @@ class _Postgres(Connection):
 
     def begin(self) -> None:
         self._prepares = None
-        self._cursor.execute("begin", prepare=False)
+        # At a third of the cost of a cursor's call, which shows in a small transaction.
+        if self.raw.pgconn.exec_(b"begin").status != ExecStatus.COMMAND_OK:
+            raise psycopg.OperationalError(self.raw.pgconn.get_error_message())
 
     def commit(self) -> None:
-        self._cursor.execute("commit", prepare=False)
+        psycopg.Connection.commit(self.raw)
 
     def rollback(self) -> None:
-        with suppress(psycopg.Error):
-            psycopg.Connection.rollback(self.raw)
+        if self.raw.pgconn.transaction_status != TransactionStatus.IDLE:
+            try:
+                psycopg.Connection.rollback(self.raw)
+            except psycopg.Error:
+                self.close()
 
     @property
     def can_commit(self) -> bool:

@@ -83,6 +83,8 @@ class Dialect:
     brackets: str
     unlocked: str
     """Ends a select that is to pass over rows which another transaction is deleting."""
+    json_items: str
+    """A table of the texts in a JSON array, in the column ``value``."""
     has_table: str
     serial: str
     binary: str
@@ -105,6 +107,7 @@ POSTGRESQL = Dialect(
     is_not_among="<> all(cast(? as bigint[]))",
     brackets="{*}",
     unlocked=" for key share skip locked",
+    json_items="json_array_elements_text(cast(? as json))",
     has_table="select 1 where to_regclass(?) is not null",
     serial="bigint generated always as identity primary key",
     binary="bytea",
@@ -119,6 +122,7 @@ SQLITE = Dialect(
     is_not_among="not in (select value from json_each(?))",
     brackets="[*]",
     unlocked="",
+    json_items="json_each(?)",
     has_table="select 1 from sqlite_master where name = ?",
     # Never reused, so that a relay which wakes late deletes no newer row.
     serial="integer primary key autoincrement",

@@ -36,7 +36,7 @@ class TestDatabase:
 
     def attach(self, host: PluginHost, app: str) -> None:
         store = _ClockedStore(self._connector, app, self._clock)
-        database = Database(host, store, False, Pace(busy=0, idle=math.inf))
+        database = Database(host, store, False, Pace(busy=0, idle=math.inf), backoff=None)
         database.attach()
         self._run = database, store
 
@@ -49,6 +49,7 @@ class TestDatabase:
         if self._run is not None:
             (database, store), self._run = self._run, None
             database.relay.abandon()
+            database.pool.close()
             store.close()
 
     def close(self) -> None:

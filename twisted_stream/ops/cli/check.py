@@ -8,6 +8,7 @@ from typing import Any, Literal
 from twisted.internet.defer import Deferred, FirstError, gatherResults
 
 from twisted_stream.app import App
+from twisted_stream.declaration.subscriber import NO_DATABASE
 from twisted_stream.errors import AccessDenied, ConfigError, NotFound, StreamError
 from twisted_stream.interfaces import Address, name_of
 from twisted_stream.ops.assembly import build_brokers
@@ -120,6 +121,8 @@ class _Check:
 
         session = self._session
         if session.config.database is None:
+            if any(each.options["inbox"] for each in app.subscribers()):
+                raise ConfigError(NO_DATABASE)
             return "note", "there is none, so this service will not relay the app's outbox"
         thread = session.service.plugin_host.executors.workers("database", 1)
         asking = thread.submit(examine, session.config, app.name)

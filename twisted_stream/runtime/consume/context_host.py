@@ -28,6 +28,7 @@ class ContextHost:
 
     def __init__(self, parts: ServiceParts, binding: Binding, log: FaultLog) -> None:
         subscriber, destinations = binding.subscriber, parts.destinations
+        self.app = subscriber.app
         self.name = subscriber.name
         self.source = binding.source.address
         self.state = parts.state

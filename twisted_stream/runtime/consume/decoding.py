@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from twisted_stream.codecs import decode_error
+from twisted_stream.declaration.subscriber import NO_ID
 from twisted_stream.errors import DecodeError
 from twisted_stream.interfaces import Delivery
 from twisted_stream.runtime.consume.handlers import Handler, Handlers
@@ -54,4 +55,6 @@ def _handler_for(delivery: Delivery, handlers: Handlers) -> Handler:
             raise DecodeError(handlers.describe_mismatch(message))
         if message is not delivery:
             delivery.opened = message
+        if delivery.handler.needs_id and not delivery.id:
+            raise DecodeError(f"{NO_ID}; set inbox to a function from payload to key")
     return handlers.of(delivery)

@@ -18,7 +18,7 @@ from twisted_stream.plumbing.waiting import Latch, Timer, within
 from twisted_stream.runtime.consume.context_host import await_publishes
 from twisted_stream.runtime.consume.handlers import Handler, Handlers
 from twisted_stream.runtime.consume.ordering import size_of
-from twisted_stream.runtime.consume.policy import Results, Unrun
+from twisted_stream.runtime.consume.policy import Failed, Results, Unrun
 from twisted_stream.runtime.tasks import Task
 
 KEY_CLEANUP = 10
@@ -242,6 +242,14 @@ class Dispatcher:
 
     def _conclude(self, taken: list[Delivery], result: Any) -> None:
         if isinstance(result, Failure):
-            (taken[0].handler or self._lead).reporter.failed(taken[0], result)
-            result = result.value
+            result = self._reported(taken[0], result)
+        elif type(result) is list and Failed in map(type, result):
+            result = [
+                self._reported(delivery, each.failure) if type(each) is Failed else each
+                for delivery, each in zip(taken, result, strict=True)
+            ]
         self._settle(taken, result)
+
+    def _reported(self, delivery: Delivery, failure: Failure) -> BaseException | None:
+        (delivery.handler or self._lead).reporter.failed(delivery, failure)
+        return failure.value

@@ -36,6 +36,7 @@ class Handler:
         self.reporter = settler.reporter
         self.stats = settler.reporter.stats
         self.decode = subscriber.decode
+        self.needs_id = subscriber.options["inbox"] is True
         self.gates = Gates.of(parts, subscriber, self.stats)
         self.timeout = timeout and seconds("timeout", timeout)
         self.in_thread = workers is not None
@@ -73,6 +74,7 @@ class Handlers:
             self.lead.binding.subscriber.options["codec"], "open", None
         )
         self.chooses = self.is_shared or self._rest is None or self.open is not None
+        self.chooses |= self.lead.needs_id
         self._most_patient = max(
             self.all, key=lambda it: it.settler.policy.max_attempts or math.inf
         )

@@ -30,7 +30,7 @@ def wrapped(
     call: Call = subscriber.handler
     for wrap in parts.handler_wrappers:
         call = wrap(subscriber, call)
-    takes_context = subscriber.signature.takes_context
+    takes_context = subscriber.signature.takes_context or bool(subscriber.options["inbox"])
     middleware = [*parts.middleware, *subscriber.options["middleware"]]
     if workers is not None:
         call = partial(workers.submit, _in_thread, call)

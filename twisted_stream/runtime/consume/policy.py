@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
+from twisted.python.failure import Failure
+
 from twisted_stream.declaration.options import OnError, Options
 from twisted_stream.errors import ConfigError, DecodeError, Ignored, Quarantined
 from twisted_stream.headers import CRASHES
@@ -39,6 +41,13 @@ class Held:
     """No call was made: a rate or a breaker asks for this wait, on a shared subscription."""
 
     delay: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, repr=False)
+class Failed(Outcome):
+    """Among a batch's outcomes, an item that raised alone. Middleware sees it as a retry."""
+
+    failure: Failure
 
 
 Result = Outcome | BaseException | Unrun | Excused | Held

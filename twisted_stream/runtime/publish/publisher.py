@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,8 @@ from twisted_stream.plumbing.values import check_names, listed_payloads, seconds
 from twisted_stream.runtime.destinations import Destinations, Route
 from twisted_stream.runtime.publish.batch import Batch
 from twisted_stream.runtime.publish.confirms import DEFAULT_TIMEOUT, Confirms, Receipt, Ticket
+
+Send = Callable[[Route, Outgoing, float], Receipt]
 
 _OPTIONS = PublishOptions.__optional_keys__
 
@@ -31,9 +34,16 @@ class Publishing:
     ) -> None:
         self.destinations = destinations
         self._confirms = confirms
+        self._send: Send = confirms.send
         self._codec = codec
         self._middleware = middleware
         self._home = home
+
+    def diverted(self, send: Send) -> "Publishing":
+        """A copy whose ``publish`` ends in ``send``, and not at a broker."""
+        other = copy(self)
+        other._send = send
+        return other
 
     def publish(
         self,
@@ -68,7 +78,7 @@ class Publishing:
                 message.default_dedup_id = default_dedup_id
             if passed is not None and passed.optional_headers:
                 message.optional_headers = passed.optional_headers
-            return self._confirms.send(route, message, timeout)
+            return self._send(route, message, timeout)
         except StreamError as error:
             return Receipt().fail(error)
 
@@ -188,11 +198,11 @@ def timeout_of(options: PublishOptions) -> float:
 
 def checked_headers(headers: Any) -> dict[str, Any]:
     try:
-        copy = {**headers}
-        "".join(copy)
+        own = {**headers}
+        "".join(own)
     except TypeError:
         raise ConfigError("headers must be a mapping whose names are strings") from None
-    return copy
+    return own
 
 
 def _text(option: str, value: object) -> str:
