@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test quick floors newest demo torture bench servers
+.PHONY: test quick floors newest demo torture bench interop servers
 
 # TESTS=tests.amqp narrows trial, and JOBS=1 keeps it to one process.
 RUN = -m tests $(if $(JOBS),--jobs=$(JOBS)) $(TESTS)
@@ -25,6 +25,12 @@ torture: servers
 
 bench: servers
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Needs cargo, and minutes for its first build. It rewrites tests/interop/recorded/.
+interop: servers
+	nice cargo build --jobs 1 --locked --target-dir .tools/ruststream \
+		--manifest-path tests/interop/ruststream/Cargo.toml
+	$(BIN)/python -m twisted.trial tests.interop.live
 
 # RabbitMQ, Artemis, ministack and PostgreSQL, into .tools/.
 servers: .venv/.installed-dev
