@@ -22,6 +22,7 @@ from twisted_stream import (
 from twisted_stream.amqp import AmqpAddress
 from twisted_stream.aws import SqsQueue
 from twisted_stream.runtime.publish.publisher import encoded
+from twisted_stream.sql import Outbox
 from twisted_stream.testing import TestApp
 
 STRUCTURED = {"content-type": "application/cloudevents+json"}
@@ -248,3 +249,23 @@ class MistakeTests(SynchronousTestCase):
             with self.assertRaisesRegex(DecodeError, reason) as caught:
                 Message(body, headers).decode(Any, EVENTS)
             self.assertNotIn("secret", str(caught.exception))
+
+
+class OutboxTests(SynchronousTestCase):
+    def relayed(self, to):
+        app = App("shop", codec=EVENTS)
+        app.publishes(AmqpAddress.queue("out"), Order)
+        outbox = Outbox(app)
+        t = TestApp(app, self)
+        id = outbox.add(t.db, to, Order(1))
+        t.db.commit()
+        [message] = t.published("out")
+        self.assertEqual((message.decode(Order), message.id), (Order(1), id))
+        self.assertEqual(EVENTS.open(message).headers["ce-id"], id)
+        return message.headers["content-type"]
+
+    def test_a_descriptor_gets_its_broker_s_mode(self):
+        self.assertEqual(self.relayed(AmqpAddress.queue("out")), "application/json")
+
+    def test_a_bare_name_gets_structured_mode(self):
+        self.assertEqual(self.relayed("out"), "application/cloudevents+json")
