@@ -56,6 +56,7 @@ setup(
             "hypothesis",
             "jsonschema",
             "opentelemetry-sdk>=1.25",
+            "pika",
             "protobuf",
             "psutil",
             "pydantic>=2.4",

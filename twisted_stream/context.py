@@ -25,6 +25,9 @@ class PublishOptions(TypedDict, total=False):
     key: str | None
     dedup_id: str | None
     delay: Duration | None
+    priority: int | None
+    ttl: Duration | None
+    subject: str | None
     timeout: Duration
     codec: Codec | None
 

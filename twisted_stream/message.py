@@ -51,6 +51,11 @@ class Message:
         return None
 
     @property
+    def expires_at(self) -> float | None:
+        """When the message stops being worth handling, in seconds since the epoch, if it does."""
+        return None
+
+    @property
     def metadata(self) -> Mapping[str, Any]:
         """The broker's own fields: AMQP's header and annotations, SQS's system attributes."""
         return {}

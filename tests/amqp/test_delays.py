@@ -70,7 +70,7 @@ class DelayTests(Routes, RabbitCase):
     async def test_queue_with_the_longest_name_is_reached(self):
         queue = AmqpAddress.queue(self.rabbit.queue(self, prefix="q" * 242))
         await self.send(queue, "a", delay=1)
-        self.assertEqual([message.body for message in await self.receive(queue)], ["a"])
+        self.assertEqual([message.body for message in await self.receive(queue)], [b"a"])
 
     async def test_stored_format(self):
         queue, top = self.make_queue(), f"{PREFIX}level.24"
@@ -90,7 +90,7 @@ class DelayTests(Routes, RabbitCase):
         await self.send(queue, "a", delay=2)
         self.rabbit.delete(f"{PREFIX}queue.{queue.name}")
         [orphan] = await self.receive(AmqpAddress.queue(f"{PREFIX}orphans"))
-        self.assertEqual(orphan.body, "a")
+        self.assertEqual(orphan.body, b"a")
 
     async def test_full_or_deleted_destination_blocks_no_other(self):
         full = self.make_queue("classic", {"x-max-length": 1, "x-overflow": "reject-publish"})
@@ -110,7 +110,7 @@ class DelayTests(Routes, RabbitCase):
     async def test_missing_queue_is_created_if_its_descriptor_says_so(self):
         queue = AmqpAddress.queue(self.rabbit.name(self), create=True)
         await self.send(queue, "a", delay=1)
-        self.assertEqual([message.body for message in await self.receive(queue)], ["a"])
+        self.assertEqual([message.body for message in await self.receive(queue)], [b"a"])
 
     async def test_delay_queues_can_be_turned_off(self):
         def broker():
@@ -145,7 +145,7 @@ class DelayTests(Routes, RabbitCase):
         ours, queue = r"^twisted-stream\.delay\..*", self.make_queue()
         service = await self.start(None, self.user(ours, rf"{ours}|^amq\.default$", ours))
         await service.publish(queue, "a", delay=1)
-        self.assertEqual([message.body for message in await self.receive(queue)], ["a"])
+        self.assertEqual([message.body for message in await self.receive(queue)], [b"a"])
 
     async def test_first_delay_in_an_alarm_fails_soon_and_works_after_it(self):
         queue, service = self.make_queue(), await self.start()
@@ -158,7 +158,7 @@ class DelayTests(Routes, RabbitCase):
         await deferToThread(self.rabbit.ctl, "set_vm_memory_high_watermark", "0.6")
         await service.publish(queue, "b")
         await service.publish(queue, "c", delay=1)
-        self.assertEqual([message.body for message in await self.receive(queue, 2)], ["b", "c"])
+        self.assertEqual([message.body for message in await self.receive(queue, 2)], [b"b", b"c"])
 
     async def test_delay_outlives_a_crash_of_the_broker(self):
         queue = self.make_queue("quorum")

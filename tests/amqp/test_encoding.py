@@ -22,7 +22,8 @@ from tests.amqp.wire import (
 )
 from twisted_stream import Refused
 from twisted_stream.amqp import sections
-from twisted_stream.amqp.encoding import AmqpMessage, Encoder
+from twisted_stream.amqp.encoder import Encoder
+from twisted_stream.amqp.encoding import AmqpMessage
 from twisted_stream.interfaces import Outgoing
 
 seeded = settings(

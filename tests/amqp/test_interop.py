@@ -86,7 +86,7 @@ class ReceivingTests(RabbitCase):
         self.assertEqual((message.id, message.key, message.metadata["subject"]), ("0102", "k", "s"))
         names = ("message-id", "correlation-id", "partition-key", "reply-to", "content-type")
         self.assertEqual([headers[name] for name in names], [*fields.values(), "text/x"])
-        self.assertEqual(with_types(headers), with_types(TYPED))
+        self.assertEqual(with_types(headers), with_types(TYPED | {"int": -7}))
 
 
 class SendingTests(RabbitCase):
@@ -98,11 +98,11 @@ class SendingTests(RabbitCase):
         self.assertEqual((message.durable, message.content_type), (True, "application/json"))
         self.assertFalse(message.properties)
 
-    async def test_text_is_a_string_value(self):
+    async def test_text_is_a_data_section(self):
         queue = self.make_queue()
         await self.send(queue, "é", Item(7, "lamp"), codec=Json(text=True))
         bodies = [message.body for message in await self.receive(queue, 2)]
-        self.assertEqual(bodies, ["é", '{"id":7,"name":"lamp"}'])
+        self.assertEqual(bodies, ["é".encode(), b'{"id":7,"name":"lamp"}'])
 
     async def test_conventional_headers_are_amqp_properties(self):
         queue = self.make_queue()

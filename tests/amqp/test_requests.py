@@ -34,7 +34,9 @@ class RequestTests(RabbitCase):
                 return inbox.close()
             reply = inbox.receive(timeout=10)
             matched = reply.correlation_id
-            return reply.body, bytes(matched) if isinstance(matched, memoryview) else matched
+            return bytes(reply.body).decode(), bytes(matched) if isinstance(
+                matched, memoryview
+            ) else matched
 
     def proton_answers(self, queue, count):
         """Answer in reverse order, and return the reply addresses that were used."""
@@ -42,7 +44,9 @@ class RequestTests(RabbitCase):
         with self.rabbit.connect() as connection:
             sender = connection.create_sender(requests[0].reply_to)
             for request in reversed(requests):
-                sender.send(Message(f"re: {request.body}", correlation_id=request.correlation_id))
+                sender.send(
+                    Message(f"re: {request.body.decode()}", correlation_id=request.correlation_id)
+                )
         return {request.reply_to for request in requests}
 
     async def test_responder_echoes_a_correlation_id_of_any_type(self):
@@ -95,11 +99,12 @@ class RequestTests(RabbitCase):
 
     async def test_late_reply_is_not_taken_for_the_next_request_s(self):
         queue, service = self.make_queue(), await self.start()
-        await self.failure(service.request(queue, "old", str, timeout=1), RequestTimeout)
+        await self.failure(service.request(queue, "old", str, timeout=1, ttl=None), RequestTimeout)
         await deferToThread(self.proton_answers, queue, 1)
         asking = service.request(queue, "new", str)
         await deferToThread(self.proton_answers, queue, 1)
         self.assertEqual(await asking, "re: new")
+        self.assertIn("matches no waiting request", self.log)
 
     async def test_request_to_a_missing_queue_fails_at_once(self):
         await self.failure((await self.start()).request(self.missing_queue(), "a", str), NotFound)

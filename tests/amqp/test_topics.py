@@ -4,7 +4,7 @@ from proton import Message
 
 from tests.amqp.cases import EmbeddedCase, RabbitCase, app_reading
 from tests.conformance.rigs import new_name
-from twisted_stream import ConfigError, NotFound, Outcome
+from twisted_stream import ConfigError, Outcome
 from twisted_stream.amqp import AmqpAddress
 from twisted_stream.testing.conformance_harness import numbered
 
@@ -67,9 +67,6 @@ class RabbitTopicTests(TopicChecks, RabbitCase):
         self.proxy.heal()
         await self.called(probe, 1)
         self.assertEqual(probe.payloads, ["meanwhile"])
-
-    async def test_publish_that_reaches_no_subscription_fails(self):
-        await self.failure((await self.start()).publish(self.topic, "a"), NotFound)
 
     async def test_selector_is_refused_at_the_start(self):
         app = app_reading(self.durable(selector="region = 'eu'"))

@@ -20,6 +20,7 @@ def new_name():
 class OnEmbeddedAmqp:
     replies = True
     creates_on_use = True
+    deduplicates = True
 
     @cached_property
     def server(self):
@@ -59,6 +60,7 @@ class OnRabbitMq:
 
 class OnArtemis:
     replies = True
+    deduplicates = True
     artemis_version = LATEST
 
     @cached_property

@@ -69,6 +69,16 @@ class Publishing(Kit):
         self.assertEqual((reply.decode(Job), reply.key), (Job(2), "k"))
         self.assertNotIn("private", reply.headers)
 
+    def test_a_reply_s_id_follows_from_its_subscriber_and_its_input_s_id(self):
+        self.mount(next_job, reply_to="out")
+        self.mount(next_job, "more", name="other", reply_to="out")
+        t = self.start()
+        for source, given in (("jobs", "1"), ("jobs", "1"), ("jobs", "2"), ("more", "1")):
+            t.publish(self.queue(source), Job(1), headers={"message-id": given})
+        first, again, *others = [reply.id for reply in t.published("out")]
+        self.assertEqual(first, again)
+        self.assertEqual(len({"1", first, *others}), 4)
+
     def test_an_outcome_or_none_sends_no_reply(self):
         self.mount(lambda number: Outcome.ack() if number else None, reply_to="out")
         self.start().publish_all("jobs", [0, 1])

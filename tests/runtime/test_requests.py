@@ -43,6 +43,12 @@ class RequestTests(Kit, SynchronousTestCase):
         self.assertEqual(t.result(self.ask(6)).id, 6)
         self.assertEqual(t.queued("jobs"), [])
 
+    def test_a_request_expires_with_its_timeout_unless_told_otherwise(self):
+        t = self.serve()
+        for options in ({"timeout": 5}, {"ttl": 60}, {"ttl": None}):
+            t.result(self.ask(0, **options))
+        self.assertEqual([each.metadata["ttl"] for each in t.published("jobs")], [5, 60, 0])
+
     def test_a_reply_of_the_wrong_type_fails_the_request(self):
         self.assertRaises(DecodeError, self.serve().result, self.ask(0, int))
 

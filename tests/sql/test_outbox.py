@@ -52,12 +52,21 @@ class Outboxes:
         self.assertEqual(self.sent(), [1])
 
     def test_headers_keep_their_types(self):
-        headers = {"s": "é\0", "b": b"\xff", "n": 7, "f": 0.5, "t": True, "u": UUID(int=1)}
+        headers = {"s": "é\0", "b": b"\xff", "n": 7, "f": 0.5, "t": True}
+        headers["correlation-id"] = UUID(int=1)
         t = self.start()
         self.add("orders", Order(1), headers=headers | {"d": Decimal("1.10")})
         [message] = t.published("orders")
         self.assertEqual({name: message.headers[name] for name in headers}, headers)
         self.assertEqual(message.headers["d"], "1.10")
+
+    def test_priority_ttl_and_subject_are_kept(self):
+        t = self.start()
+        self.add("orders", Order(1), priority=0, ttl=60, subject="Order")
+        fields = t.published("orders")[0].metadata
+        self.assertEqual(
+            [fields[name] for name in ("priority", "ttl", "subject")], [0, 60, "Order"]
+        )
 
     def test_a_descriptor_keeps_its_routing_and_is_renamed_by_the_relay(self):
         seen = []

@@ -55,7 +55,7 @@ class Relays(Running):
 
     async def test_a_refused_row_shows_in_the_metrics(self):
         service = await self.serve()
-        self.write(1, dedup_id="not on AMQP")
+        self.write(1, subject="AMQP takes no \0")
         await eventually(lambda: self.gauge(service, "outbox_refused") == 1)
         self.assertGreater(self.gauge(service, "outbox_oldest_seconds"), 0)
         self.assertTrue(service.status().ready)

@@ -3,7 +3,7 @@
 import os
 from functools import partial
 
-from tests.support import artemis, ministack, postgres, rabbitmq
+from tests.support import artemis, jms, ministack, postgres, rabbitmq
 from tests.support.servers import Unavailable
 
 installs = [
@@ -11,6 +11,7 @@ installs = [
     postgres.install,
     artemis.install,
     partial(artemis.install, artemis.OLDEST),
+    jms.install,
 ]
 if not os.environ.get(rabbitmq.URL_VARIABLE):
     installs.append(rabbitmq.install)

@@ -52,5 +52,5 @@ class RecordingTests(SynchronousTestCase):
         publisher = RecordingPublisher.from_config(path)
         publisher.publish("jobs", Job(1))
         self.assertEqual(ids(publisher.published("jobs")), [1])
-        error = self.assertRaises(Refused, publisher.publish, "jobs", Job(2), dedup_id="a")
+        error = self.assertRaises(Refused, publisher.publish, "jobs", Job(2), ttl=10**9)
         self.assertIn("AMQP", str(error))

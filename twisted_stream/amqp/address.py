@@ -39,6 +39,7 @@ class AmqpAddress(Address):
 
     kind: ClassVar[str] = "amqp"
     has_event_binding: ClassVar[bool] = True
+    carries: ClassVar[frozenset[str]] = frozenset({"priority", "ttl", "subject"})
 
     _: KW_ONLY
     routing: Literal["queue", "topic", "raw"] = "queue"

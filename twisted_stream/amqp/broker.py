@@ -13,8 +13,8 @@ from zope.interface import implementer
 from twisted_stream.amqp.address import AmqpAddress
 from twisted_stream.amqp.connector import Connector
 from twisted_stream.amqp.dialects import DIALECTS
-from twisted_stream.amqp.encoding import Encoder
-from twisted_stream.amqp.reply_queue import ReplyQueue
+from twisted_stream.amqp.encoder import Encoder
+from twisted_stream.amqp.reply_queue import ReplyQueue, known_id, reply_address
 from twisted_stream.amqp.sender import AmqpSender, SenderPool
 from twisted_stream.amqp.settings import Security, Server
 from twisted_stream.amqp.subscription import AmqpSubscription
@@ -35,7 +35,8 @@ class AmqpBroker(Service):
     EXTERNAL with only a client certificate, and otherwise ANONYMOUS. A broker that is silent for
     twice ``heartbeat`` counts as lost. ``dialect`` is "rabbitmq", "artemis" or "generic", in place
     of what the broker says that it is. ``delay_queues`` lets the client declare the queues that
-    keep a delay on RabbitMQ. ``endpoint`` connects in place of the URL's host and port.
+    keep a delay on RabbitMQ. ``container_id`` names the connection in the broker's console.
+    ``endpoint`` connects in place of the URL's host and port.
     """
 
     kind = "amqp"
@@ -54,6 +55,7 @@ class AmqpBroker(Service):
         heartbeat: Duration = 30,
         dialect: str | None = None,
         delay_queues: bool = True,
+        container_id: str | None = None,
         endpoint: IStreamClientEndpoint | None = None,
     ) -> None:
         urls = [url] if isinstance(url, str) else url
@@ -68,15 +70,25 @@ class AmqpBroker(Service):
                 check_host(server.host, "url")
         if dialect not in (None, *DIALECTS):
             raise ConfigError(f"dialect must be one of {', '.join(DIALECTS)}")
+        if container_id is not None and not (
+            isinstance(container_id, str)
+            and container_id.isprintable()
+            and 0 < len(container_id) <= 100
+        ):
+            raise ConfigError("container_id must be 1 to 100 printable characters")
         beat, given = seconds("heartbeat", heartbeat), DIALECTS.get(dialect or "")
-        self._connector = Connector(self._servers, security, beat, endpoint, given, delay_queues)
+        self._connector = Connector(
+            self._servers, security, beat, endpoint, given, delay_queues, container_id
+        )
         self.counters = self._connector.counters
         self._reply_queue: ReplyQueue | None = None
 
     def bind(self, reactor: Any, random: Random) -> None:
         self._random = random
         self._connector.bind(reactor, random)
-        self._senders = SenderPool(self._connector, Encoder(reactor, random))
+        self._senders = SenderPool(
+            self._connector, Encoder(reactor, random, self._connector.traits)
+        )
 
     def startService(self) -> None:
         super().startService()  # type: ignore[no-untyped-call]
@@ -113,8 +125,11 @@ class AmqpBroker(Service):
         self._reply_queue = self._reply_queue or ReplyQueue(self._connector, on_reply)
         return self._reply_queue.address()
 
-    def reply_address(self, reply_to: str) -> Address:
-        return AmqpAddress.raw(reply_to)
+    def reply_address(self, reply_to: str, request: Message) -> Address:
+        return reply_address(reply_to, request)
+
+    def known_id(self, request: Message) -> Any:
+        return known_id(request)
 
     def check_topic(self, address: AmqpAddress) -> Deferred[None]:
         """Fails if subscribing would, for want of a feature. Declares and attaches nothing."""

@@ -1,5 +1,6 @@
 """One AMQP connection, from its handshake to its end."""
 
+import re
 from itertools import count
 from typing import Any
 
@@ -13,7 +14,7 @@ from twisted_stream.amqp import native
 from twisted_stream.amqp.errors import from_condition
 from twisted_stream.amqp.links import MAX_FRAME, Link, Session, Sessions, Terminus
 from twisted_stream.amqp.settings import Server
-from twisted_stream.errors import AccessDenied, BrokerError, Unavailable
+from twisted_stream.errors import AccessDenied, BrokerError, Refused, Unavailable
 from twisted_stream.plumbing.logs import printable
 from twisted_stream.plumbing.waiting import Latch, Linger, Timer, within
 
@@ -24,6 +25,8 @@ _TLS_ADVICE = {
     "certificate verify failed": "; for a private CA, set ca_file",
     "wrong version number": "; is that the port for amqp:// rather than amqps://?",
 }
+_OLD_GREETING = r"AMQP\x00\x00\x09\x01"
+"""The header of AMQP 0-9-1, as Proton quotes it."""
 _DISTRUST = ("certificate", "verif", "unknown ca", "access denied")
 
 
@@ -103,6 +106,14 @@ class Connection(Protocol):
     def connectionLost(self, reason: Failure = connectionDone) -> None:
         self._end(self._explain(reason))
         self.closed.set(None)
+
+    def require(self, least: tuple[int, ...], title: str, what: str) -> None:
+        """Raise ``Refused`` if the broker says that it is older than that."""
+        stated = str((self.peer.remote_properties or {}).get("version", ""))
+        found = re.match(r"(\d{1,9})\.(\d{1,9})", stated)
+        if found and tuple(map(int, found.groups())) < least:
+            wanted = ".".join(map(str, least))
+            raise Refused(f"{what} needs {title} {wanted} or later, and this is {found[0]}")
 
     def wake(self) -> None:
         """Write soon. Whatever else happens in this turn of the reactor shares the write."""
@@ -243,6 +254,11 @@ class Connection(Protocol):
         if condition.name == "amqp:unauthorized-access":
             who = f' as "{self.server.username}"' if self._mechanism == "PLAIN" else ""
             return AccessDenied(f"the broker refused to log in{who} with SASL {self._mechanism}")
+        if _OLD_GREETING in (condition.description or ""):
+            return Refused(
+                "the broker speaks only AMQP 0-9-1; this client needs AMQP 1.0, as in RabbitMQ 4.0 "
+                "or later"
+            )
         return from_condition(condition, "the peer does not speak AMQP 1.0 as expected")
 
     def _explain(self, reason: Failure) -> BrokerError:

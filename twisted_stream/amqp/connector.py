@@ -15,7 +15,7 @@ from zope.interface import implementer
 
 from twisted_stream.amqp.connection import Connection
 from twisted_stream.amqp.dialects import BY_PRODUCT, PRESUMED
-from twisted_stream.amqp.dialects.generic import Dialect
+from twisted_stream.amqp.dialects.generic import Dialect, Traits
 from twisted_stream.amqp.probation import Probation
 from twisted_stream.amqp.settings import Security, Server
 from twisted_stream.errors import StreamError, Unavailable
@@ -53,6 +53,7 @@ class Connector:
         endpoint: IStreamClientEndpoint | None,
         dialect: type[Dialect] | None,
         delay_queues: bool,
+        container_id: str | None,
     ) -> None:
         self.counters: Counter[tuple[str, str]] = Counter()
         self.ready: Latch[None] = Latch()
@@ -65,6 +66,7 @@ class Connector:
         self._endpoint = endpoint
         self._given_dialect = dialect
         self._delay_queues = delay_queues
+        self._container_id = container_id
         self._connected: Latch[Dialect] = Latch()
         self._problem = "connecting"
 
@@ -99,6 +101,10 @@ class Connector:
 
         return self.retrier.run(attempt, **how)
 
+    def traits(self) -> Traits:
+        """Those of the latest connection. A service publishes only once there has been one."""
+        return (self.dialect or self._given_dialect or Dialect).traits
+
     def connected(self) -> Deferred[Dialect]:
         return self._connected.wait()
 
@@ -116,7 +122,7 @@ class Connector:
             self.reactor,
             server,
             self._security.mechanism_for(server),
-            f"twisted-stream-{self._random.getrandbits(64):016x}",
+            self._container_id or f"twisted-stream-{self._random.getrandbits(64):016x}",
             self._heartbeat,
             traits.virtual_host_prefix,
             traits.silent_refusal,
@@ -146,6 +152,12 @@ class Connector:
             endpoint = TlsEndpoint(self.reactor, self._security.tls_options(server), endpoint)
         await endpoint.connect(_quiet_factory(lambda: connection))
         await connection.opened.wait()
+        traits = self._dialect_of(connection).traits
+        connection.require(traits.least_version, traits.title, "this client")
+
+    def _dialect_of(self, connection: Connection) -> type[Dialect]:
+        product = str((connection.peer.remote_properties or {}).get("product"))
+        return self._given_dialect or BY_PRODUCT.get(product, Dialect)
 
     def _redial_delay(self, failures: int) -> float:
         # Back off by rounds, so that a standby is tried at once.
@@ -153,9 +165,7 @@ class Connector:
         return self.retrier.delay(max(1, self.probation.faults) + rounds)
 
     def _on_connected(self, connection: Connection, presence: IProtocol) -> None:
-        product = str((connection.peer.remote_properties or {}).get("product"))
-        kind = self._given_dialect or BY_PRODUCT.get(product, Dialect)
-        self.dialect = kind(connection, delay_queues=self._delay_queues)
+        self.dialect = self._dialect_of(connection)(connection, delay_queues=self._delay_queues)
         connection.closed.wait().addCallback(self._on_closed, connection)
         Logger(_NAMESPACE).info("connected to {server}", server=connection.server.authority)
         if self.ready.is_set:

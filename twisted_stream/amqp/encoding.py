@@ -1,36 +1,33 @@
-"""Messages to and from AMQP's sections, by the wire conventions."""
+"""Reading a message from AMQP's sections, by the wire conventions."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from decimal import Decimal
-from itertools import count
-from random import Random
 from typing import Any
 from uuid import UUID
 
 import proton
 
-from twisted_stream.amqp import sections
-from twisted_stream.amqp.dialects import SHED_ANNOTATIONS, SHED_PROPERTIES
-from twisted_stream.amqp.dialects.generic import Annotations
+from twisted_stream.amqp import decimals, dialects, sections
 from twisted_stream.amqp.native import Envelope
-from twisted_stream.errors import Refused
 from twisted_stream.headers import (
+    CONTENT_ENCODING,
     CONTENT_TYPE,
     CORRELATION_ID,
     MESSAGE_ID,
     PARTITION_KEY,
     REPLY_TO,
-    RETRY_COUNT,
 )
-from twisted_stream.interfaces import Delivery, Outgoing
 from twisted_stream.message import Headers, Message
 
-_IDENTITY = (MESSAGE_ID, CORRELATION_ID, CONTENT_TYPE, REPLY_TO, PARTITION_KEY)
-_TEXT_FIELDS = ((CONTENT_TYPE, "content_type"), (REPLY_TO, "reply_to"), (PARTITION_KEY, "group_id"))
-_HEADER_TYPES = (str, bytes, int, float, UUID, type(None))
-_ID_DIGITS = 12
-_MAX_TEMPLATES = 64
+HEADER_TYPES = (str, bytes, int, float, Decimal, UUID, type(None))
+FIRST_ADDRESS = "x-opt-first-address"
+"""On a copy, the annotation that keeps the address which its original was published to."""
+REPLY_KIND = "x-opt-jms-reply-to"
+"""The annotation that tells what ``reply-to`` names."""
+JMS_QUEUE, JMS_TEMPORARY_QUEUE = 0, 2
+
+_IDENTITY = (MESSAGE_ID, CORRELATION_ID, CONTENT_TYPE, REPLY_TO, PARTITION_KEY, CONTENT_ENCODING)
 
 
 class _Scratch(threading.local):
@@ -58,13 +55,28 @@ class AmqpMessage(Message):
         return self.envelope().message.creation_time or None
 
     @property
+    def expires_at(self) -> float | None:
+        return self.envelope().message.expiry_time or None
+
+    @property
     def metadata(self) -> Mapping[str, Any]:
         envelope = self.envelope()
-        fields = ("durable", "priority", "ttl", "first_acquirer", "delivery_count")
+        fields, annotations = envelope.message, envelope.annotations()
+        address = first_address(envelope, annotations)
+        annotations |= {name: address for name in dialects.ADDRESSES if name in annotations}
+        plain = ("durable", "priority", "ttl", "first_acquirer", "delivery_count")
         return {
-            **{name: getattr(envelope.message, name) for name in fields},
-            "subject": envelope.subject(),
-            "annotations": _tolerantly(envelope.annotations),
+            **{name: getattr(fields, name) for name in plain},
+            "subject": envelope.subject() or _first_text(annotations, dialects.SUBJECTS),
+            "address": address,
+            "group_id": envelope.identity()[4],
+            "group_sequence": fields.group_sequence or None,
+            "annotations": annotations,
+            "controls": {
+                name: _plain(value)
+                for name, value in envelope.properties().items()
+                if name in dialects.SHED_PROPERTIES
+            },
         }
 
     def envelope(self) -> Envelope:
@@ -77,164 +89,61 @@ class AmqpMessage(Message):
         """A quick test, with no false negatives, for a header or an annotation."""
         return self.encoded.find(name, 0, max(0, self.body_at)) >= 0
 
+    def annotation(self, name: str) -> Any:
+        return self.envelope().annotations().get(name) if self.mentions(name.encode()) else None
+
     def header(self, name: str) -> Any:
-        return self.headers.get(name) if name in _IDENTITY or self.mentions(name.encode()) else None
+        if self._headers is not None:
+            return self._headers.get(name)
+        if self.mentions(name.encode()):
+            return self.headers.get(name)
+        if name == CONTENT_ENCODING:
+            return self.envelope().content_encoding()
+        return self.headers.get(name) if name in _IDENTITY else None
 
     def _read_headers(self) -> Headers:
         envelope = self.envelope()
-        headers = _tolerantly(envelope.properties)
-        try:
-            identity = envelope.identity()
-        except UnicodeDecodeError:
-            return headers
-        for name, value in zip(_IDENTITY, identity, strict=True):
+        headers = envelope.properties()
+        if headers:
+            headers = {
+                name: value if type(value) is str else _plain(value)
+                for name, value in headers.items()
+                if name not in dialects.SHED_PROPERTIES
+            }
+        for name, value in envelope.annotations().items():
+            if is_header(name, value):
+                headers.setdefault(str(name), _plain(value))
+        # RabbitMQ makes the group-id from AMQP 0-9-1's app_id, which names a program, not a key.
+        key = headers.get(PARTITION_KEY)
+        for name, value in zip(_IDENTITY, envelope.identity(), strict=True):
             if value is not None:
                 headers[name] = value
+        if key is not None:
+            headers[PARTITION_KEY] = key
         return headers
 
 
-def _tolerantly(read: Any) -> dict[Any, Any]:
-    # One malformed section must not keep a message from being handled or dead-lettered.
-    try:
-        found: dict[Any, Any] = read()
-    except Exception:
-        return {}
-    return found
+def is_header(annotation: Any, value: Any) -> bool:
+    """RabbitMQ turns an AMQP 0-9-1 header into an annotation if its name begins with "x-"."""
+    return (
+        isinstance(annotation, str)
+        and annotation.startswith("x-")
+        and not (annotation in dialects.NOT_HEADERS or annotation.startswith(dialects.RESERVED))
+        and isinstance(value, HEADER_TYPES)
+    )
 
 
-class Encoder:
-    """Encodes durable messages, each with an id and a creation time."""
-
-    def __init__(self, reactor: Any, random: Random) -> None:
-        self._now = reactor.seconds
-        self._id_prefix = f"{random.getrandbits(80):020x}"
-        self._serials = count()
-        self._envelope = Envelope()
-        self._templates: dict[str | None, tuple[bytes, bytes, bytes]] = {}
-
-    def encode(self, message: Outgoing, delay: Annotations | None = None) -> bytes:
-        """Raises ``Refused`` for what AMQP cannot carry."""
-        origin = message.origin
-        if not (isinstance(origin, AmqpMessage) and origin.body_at >= 0):
-            origin = None
-        if origin is not None:
-            body = origin.encoded[origin.body_at :] + origin.cut_off
-        elif message.text:
-            body = sections.string_section(message.body)
-        else:
-            body = sections.data_section(message.body)
-        try:
-            if origin or message.headers or message.optional_headers or message.key or delay:
-                return self._envelope_for(message, origin, delay or {}) + body
-            before_id, before_time, rest = self._template(message.content_type)
-        except (ValueError, TypeError, OverflowError, KeyError, proton.ProtonException) as error:
-            raise Refused(f"a header cannot be sent over AMQP: {error}") from None
-        serial = b"%012x" % next(self._serials)
-        now = int(self._now() * 1000).to_bytes(8)
-        return b"".join((before_id, serial, before_time, now, rest, body))
-
-    def smaller(self, message: Outgoing, delay: Annotations | None) -> Iterator[bytes]:
-        """Ever smaller forms of a message that is too large, each with less of what we add."""
-        message.optional_headers = None
-        yield (encoded := self.encode(message, delay))
-        origin = message.origin
-        if not (isinstance(origin, AmqpMessage) and origin.body_at >= 0):
-            return
-        if delay is None and RETRY_COUNT not in (message.headers or ()):
-            # The original did fit, and its dead letter has nowhere else to go.
-            own = sections.before_body(encoded)
-            body = encoded[sum(map(len, own.values())) :]
-            given = sections.before_body(origin.encoded[: origin.body_at])
-            bare = b"".join(given[code] for code in given if code > sections.ANNOTATIONS) + body
-            annotations = own.get(sections.ANNOTATIONS, b"")
-            for prefix in (sections.DURABLE + annotations, annotations, sections.DURABLE, b""):
-                yield prefix + bare
-
-    def _template(self, content_type: str | None) -> tuple[bytes, bytes, bytes]:
-        """Proton's encoding of a plain envelope, cut where the id's serial and the time go."""
-        template = self._templates.get(content_type)
-        if template is None:
-            serial, moment = "?" * _ID_DIGITS, 0x0102030405
-            envelope = self._begin(None)
-            envelope.message.id = self._id_prefix + serial
-            envelope.message.content_type = content_type
-            envelope.message.creation_time = moment
-            before_id, _, rest = envelope.encode().partition(serial.encode())
-            before_time, _, rest = rest.partition((moment * 1000).to_bytes(8))
-            if len(self._templates) >= _MAX_TEMPLATES:
-                self._templates.clear()
-            template = self._templates[content_type] = (before_id, before_time, rest)
-        return template
-
-    def _begin(self, origin: AmqpMessage | None) -> Envelope:
-        envelope = self._envelope
-        envelope.decode(*((origin.encoded, origin.body_at) if origin else (b"", 0)))
-        envelope.message.durable = True
-        return envelope
-
-    def _envelope_for(
-        self, message: Outgoing, origin: AmqpMessage | None, annotations: Annotations
-    ) -> bytes:
-        envelope = self._begin(origin)
-        fields = envelope.message
-        headers = {**(message.optional_headers or {}), **(message.headers or {})}
-        if origin is None:
-            fields.creation_time = self._now()
-            headers = {name: _header_value(name, value) for name, value in headers.items()}
-        else:
-            annotations = _shed_routing(envelope, headers) | annotations
-            # A ttl would start afresh, and cut a delay short. A dead letter waits for a person.
-            is_retry = RETRY_COUNT in headers
-            expiry = origin.expires_at if isinstance(origin, Delivery) and is_retry else None
-            fields.ttl, fields.expiry_time = 0, expiry or 0
-        if origin or annotations:
-            envelope.set_annotations(annotations)
-
-        given_id = headers.pop(MESSAGE_ID, None)
-        if given_id is not None or origin is None:
-            own_id = f"{self._id_prefix}{next(self._serials):012x}"
-            fields.id = own_id if given_id is None else _identifier(given_id)
-        if (correlation_id := headers.pop(CORRELATION_ID, None)) is not None:
-            fields.correlation_id = _identifier(correlation_id)
-        if message.content_type:
-            headers.setdefault(CONTENT_TYPE, message.content_type)
-        if message.key:
-            headers.setdefault(PARTITION_KEY, message.key)
-        for name, field in _TEXT_FIELDS:
-            value = headers.get(name)
-            if isinstance(value, str) and "\0" not in value:
-                setattr(fields, field, headers.pop(name))
-            elif value is not None and message.origin is None:
-                # In a copy it stays an ordinary header: a copy that failed would never leave.
-                raise TypeError(f"{name} must be text, with no NUL in it")
-        if origin or headers:
-            envelope.set_properties(headers)
-        return envelope.encode()
+def first_address(envelope: Envelope, annotations: Mapping[Any, Any]) -> str | None:
+    """Where the message was published, whatever copies have been made since."""
+    return _first_text(annotations, (FIRST_ADDRESS, *dialects.ADDRESSES)) or envelope.address()
 
 
-def _shed_routing(envelope: Envelope, headers: dict[str, Any]) -> Annotations:
-    """Clear what belonged to the original's journey. Returns the annotations to keep."""
-    fields = envelope.message
-    fields.delivery_count = 0
-    fields.first_acquirer = False
-    fields.address = None
-    # A broker may check this against the user who publishes the copy.
-    envelope.clear_user_id()
-    for name in SHED_PROPERTIES:
-        headers.pop(name, None)
-    annotations = _tolerantly(envelope.annotations)
-    return {k: v for k, v in annotations.items() if not str(k).startswith(SHED_ANNOTATIONS)}
+def _first_text(annotations: Mapping[Any, Any], names: tuple[str, ...]) -> str | None:
+    return next((annotations[name] for name in names if type(annotations.get(name)) is str), None)
 
 
-def _header_value(name: str, value: Any) -> Any:
-    if isinstance(value, Decimal):
-        return str(value)
-    if not isinstance(value, _HEADER_TYPES):
-        raise TypeError(f'"{name}" is a {type(value).__name__}; use str, bytes or a number')
-    return value
-
-
-def _identifier(value: Any) -> Any:
-    if isinstance(value, (bytes, UUID)) or (isinstance(value, int) and 0 <= value < 2**64):
-        return value
-    return str(value)
+def _plain(value: Any) -> Any:
+    # Proton's own class would print as "int32(7)".
+    if type(value) is proton.int32:
+        return int(value)
+    return decimals.read(value) if type(value) in decimals.FORMATS else value

@@ -29,6 +29,7 @@ settle: Callable[[Pointer], None] = lib.pn_delivery_settle
 credit: Callable[[Pointer], int] = lib.pn_link_credit
 grant: Callable[[Pointer, int], None] = lib.pn_link_flow
 unread: Callable[[Pointer], int] = lib.pn_session_incoming_bytes
+answer_drain: Callable[[Pointer], int] = lib.pn_link_drained
 remote_state: Callable[[Pointer], int] = lib.pn_delivery_remote_state
 remotely_settled: Callable[[Pointer], bool] = lib.pn_delivery_settled
 
@@ -43,6 +44,7 @@ _WIDER_EVENTS = {
     lib.PN_TRANSPORT_TAIL_CLOSED,
 }
 _CHUNK = 256 * 1024
+_UNREADABLE = object()
 
 
 def owned(wrapper: T) -> T:
@@ -228,16 +230,23 @@ class Envelope:
         encoded: bytes = ffi.unpack(self._buffer, size)
         return encoded
 
-    def identity(self) -> tuple[Any, Any, str | None, str | None, str | None]:
-        """message-id, correlation-id, content-type, reply-to and group-id."""
+    def identity(self) -> tuple[Any, Any, str | None, str | None, str | None, str | None]:
+        """message-id, correlation-id, content-type, reply-to, group-id and content-encoding."""
         message = self._pointer
         return (
-            _owned(cproton.pn_message_get_id(message)),
-            _owned(cproton.pn_message_get_correlation_id(message)),
+            _identifier(lib.pn_message_get_id(message)),
+            _identifier(lib.pn_message_get_correlation_id(message)),
             _text(lib.pn_message_get_content_type(message)),
             _text(lib.pn_message_get_reply_to(message)),
             _text(lib.pn_message_get_group_id(message)),
+            _text(lib.pn_message_get_content_encoding(message)),
         )
+
+    def content_encoding(self) -> str | None:
+        return _text(lib.pn_message_get_content_encoding(self._pointer))
+
+    def address(self) -> str | None:
+        return _text(lib.pn_message_get_address(self._pointer))
 
     def subject(self) -> str | None:
         return _text(lib.pn_message_get_subject(self._pointer))
@@ -260,7 +269,10 @@ class Envelope:
         lib.pn_data_clear(lib.pn_message_instructions(self._pointer))
 
 
-def _owned(value: Any) -> Any:
+def _identifier(atom: Any) -> Any:
+    if atom.type == lib.PN_STRING:
+        return _unpack(atom.u.as_bytes)
+    value = cproton.msgid2py(atom)
     return bytes(value) if type(value) is memoryview else value
 
 
@@ -287,8 +299,20 @@ def _read_map(data: Pointer) -> dict[Any, Any]:
         elif kind == lib.PN_SYMBOL:
             items.append(proton.symbol(_unpack(lib.pn_data_get_symbol(data))))
         else:
-            items.append(Values(data).get_object())
-    return dict(zip(items[::2], items[1::2], strict=False))
+            items.append(_read_value(data))
+    # An entry that cannot be read must not take the others with it.
+    return {
+        name: value
+        for name, value in zip(items[::2], items[1::2], strict=False)
+        if isinstance(name, str | int | bytes) and value is not _UNREADABLE
+    }
+
+
+def _read_value(data: Pointer) -> Any:
+    try:
+        return Values(data).get_object()
+    except Exception:
+        return _UNREADABLE
 
 
 def _write_map(data: Pointer, entries: Mapping[Any, Any]) -> None:

@@ -1,19 +1,40 @@
-"""Receiving the replies to requests."""
+"""Receiving the replies to our requests, and addressing our replies to others'."""
 
 from collections.abc import Callable
+from typing import Any
 
 from twisted.internet.defer import Deferred
 from twisted.python.failure import Failure
 
 from twisted_stream.amqp import native
-from twisted_stream.amqp.address import DEFAULT_CREDIT
+from twisted_stream.amqp.address import DEFAULT_CREDIT, AmqpAddress
 from twisted_stream.amqp.connection import Connection
 from twisted_stream.amqp.connector import Connector
 from twisted_stream.amqp.dialects.generic import Dialect
-from twisted_stream.amqp.encoding import AmqpMessage
+from twisted_stream.amqp.encoder import TemporaryQueue
+from twisted_stream.amqp.encoding import JMS_QUEUE, REPLY_KIND, AmqpMessage
 from twisted_stream.amqp.links import Link
+from twisted_stream.errors import AccessDenied
+from twisted_stream.headers import MESSAGE_ID
 from twisted_stream.message import Message
+from twisted_stream.plumbing.logs import FaultLog
 from twisted_stream.plumbing.waiting import Latch
+
+_OPENWIRE_ID = "__HDR_MESSAGE_ID"
+
+
+def reply_address(reply_to: str, request: Message) -> AmqpAddress:
+    """Artemis takes a bare name that it does not know for a topic, which keeps nothing."""
+    kind = request.annotation(REPLY_KIND) if isinstance(request, AmqpMessage) else None
+    is_path = reply_to.startswith("/") or "://" in reply_to
+    is_queue = kind == JMS_QUEUE and not is_path
+    return AmqpAddress.queue(reply_to) if is_queue else AmqpAddress.raw(reply_to)
+
+
+def known_id(request: Message) -> Any:
+    """Artemis gives an OpenWire client's message a new id, and keeps the client's apart."""
+    own = request.header(_OPENWIRE_ID)
+    return own if isinstance(own, str) else request.header(MESSAGE_ID)
 
 
 class ReplyQueue:
@@ -22,6 +43,7 @@ class ReplyQueue:
     def __init__(self, connector: Connector, on_reply: Callable[[Message], None]) -> None:
         self._connector = connector
         self._on_reply = on_reply
+        self._log = FaultLog("twisted_stream.amqp", connector.reactor)
         self._address: Latch[str] | None = None
 
     def address(self) -> Deferred[str]:
@@ -29,12 +51,13 @@ class ReplyQueue:
         latch = self._address
         if latch is None:
             latch = self._address = Latch()
-            attaching = self._connector.run(self._attach)
+            attaching = self._connector.run(self._attach, on_error=self._failed)
             attaching.addCallbacks(latch.set, self._refused, errbackArgs=(latch,))
         return latch.wait()
 
     async def _attach(self, dialect: Dialect) -> str:
-        connection = dialect.connection
+        connection, traits = dialect.connection, dialect.traits
+        connection.require(traits.requests_from, traits.title, "request()")
         # Not a subscription's session: that may be full for want of these very replies.
         session = None if connection.error else connection.sessions.session_for("reply")
         link = connection.new_link(dialect.reply_source, receiver=True, session=session)
@@ -43,7 +66,7 @@ class ReplyQueue:
         link.on_lost = self._forget
         self._receive(connection, link)
         connection.wake()
-        return str(link.remote_terminus.address)
+        return TemporaryQueue(link.remote_terminus.address)
 
     def _receive(self, connection: Connection, link: Link) -> None:
         replies = connection.engine.receive(link.pointer)
@@ -58,6 +81,12 @@ class ReplyQueue:
     def _forget(self, _: object) -> None:
         self._address = None
 
+    def _failed(self, error: Exception) -> None:
+        self._log.warn("cannot make a queue for replies: {error}; trying again", error=str(error))
+
     def _refused(self, failure: Failure, latch: Latch[str]) -> None:
+        if failure.check(AccessDenied):
+            why = f"a request needs the right to make a temporary queue: {failure.value}"
+            failure = Failure(AccessDenied(why))
         self._address = None
         latch.set(failure)

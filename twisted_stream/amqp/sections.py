@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 import proton
 
+from twisted_stream.amqp import decimals
 from twisted_stream.amqp.native import Values
 
 HEADER = 0x70
@@ -81,6 +82,28 @@ def header_size(encoded: bytes) -> int:
         return 0
     code, value_at = _descriptor(encoded, 0)
     return _extent(encoded, value_at)[1] if code == HEADER else 0
+
+
+def priority(encoded: bytes) -> int | None:
+    """The priority that the header states, in a message that is not malformed."""
+    try:
+        stated = _header_fields(encoded)[1]
+    except Exception:
+        return None
+    return stated if isinstance(stated, int) else None
+
+
+def with_priority(encoded: bytes, priority: int) -> bytes:
+    """One of Proton's messages, with a header that states this priority."""
+    fields = _header_fields(encoded)
+    fields[1:2] = [proton.ubyte(priority)]
+    data = Values()
+    data.put_object(proton.Described(proton.ulong(HEADER), fields))
+    return bytes(data.encode()) + encoded[header_size(encoded) :]
+
+
+def _header_fields(encoded: bytes) -> list[Any]:
+    return list(_structure([encoded[: header_size(encoded)]]).value)
 
 
 def may_expire(envelopes: bytes) -> bool:
@@ -168,10 +191,12 @@ def _structure(parts: list[bytes]) -> Any:
 def _plain(value: Any) -> Any:
     if isinstance(value, proton.Described):
         return value.value
+    if type(value) in decimals.FORMATS:
+        return decimals.read(value)
     for base in (str, int, float):
         if isinstance(value, base):
             return base(value)
     raise TypeError(type(value).__name__)
 
 
-_to_json = msgspec.json.Encoder(enc_hook=_plain).encode
+_to_json = msgspec.json.Encoder(enc_hook=_plain, decimal_format="number").encode

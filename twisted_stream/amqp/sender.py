@@ -16,12 +16,13 @@ from twisted_stream.amqp.connection import Connection
 from twisted_stream.amqp.connector import Connector
 from twisted_stream.amqp.dialects.generic import Annotations, Dialect
 from twisted_stream.amqp.dialects.management import Stalled
-from twisted_stream.amqp.encoding import Encoder
+from twisted_stream.amqp.encoder import Encoder
 from twisted_stream.amqp.errors import from_condition
+from twisted_stream.amqp.key_turns import KeyTurns
 from twisted_stream.amqp.links import Link, Terminus
 from twisted_stream.errors import BrokerError, NotFound, Refused, Unavailable
 from twisted_stream.interfaces import ISender, Outgoing
-from twisted_stream.plumbing.logs import printable
+from twisted_stream.plumbing.logs import FaultLog, printable
 from twisted_stream.plumbing.waiting import Latch
 
 WINDOW = 1024
@@ -43,7 +44,7 @@ class AmqpSender:
     ) -> None:
         self.address = address
         self._connector = connector
-        self._encoder = encoder
+        self._encoder = encoder.for_topic(address.name) if address.is_topic else encoder
         self._pool = pool
         self._link: Link | None = None
         self._attaching: Deferred[None] | None = None
@@ -57,6 +58,10 @@ class AmqpSender:
         self._now = connector.reactor.seconds
         self._moved_at = self._now()
         self._dialect: Dialect | None = None
+        self._turns: KeyTurns | None = None
+        self._failure: str | None = None
+        """Why the latest try at an attach failed."""
+        self._is_awaited = False
 
     @property
     def is_idle(self) -> bool:
@@ -64,50 +69,69 @@ class AmqpSender:
 
     def problem(self) -> str | None:
         waited = self._now() - self._moved_at
-        if self.is_idle or waited < STALL_PATIENCE:
+        if self.is_idle or (waited < STALL_PATIENCE and not (self._failure and self._is_awaited)):
             return None
-        what = "confirmed nothing" if self._unconfirmed else "given no credit"
-        what = "not taken a link" if self._link is None else what
-        return (
-            f"{self._label}: the broker has {what} for {waited:.0f} s; it may be short of "
-            "memory or disk, the queue may be full, or its cluster may have no majority"
-        )
+        return f"{self._label}: {self._holdup()}"
 
     def prepare(self) -> Deferred[None]:
         if self._link is not None:
             return succeed(None)
         if self.is_idle:
             self._moved_at = self._now()
-        attached = self._attached.wait()
+        attached, self._is_awaited = self._attached.wait(), True
         self._connect()
         return attached
 
     def send(self, message: Outgoing) -> None:
-        if message.dedup_id is not None:
-            raise Refused("dedup_id is for SQS and SNS FIFO; AMQP does not deduplicate")
         if message.delay:
             self._pool.get(self.address, DelayedSender).schedule(message)
             return
         encoded = self._encoder.encode(message)
-        if self._credit > 0 and not self._waiting and self._has_window():
+        if message.key and (dialect := self._connector.dialect) and dialect.reorders_publishes:
+            self._turns = self._turns or KeyTurns(self._connector.reactor, self._offer)
+            self._turns.add(message, encoded)
+        elif self._credit > 0 and not self._waiting and self._has_window():
             self._transfer(message, encoded)
         else:
-            if self.is_idle:
-                self._moved_at = self._now()
-            self._waiting[message] = encoded
-            self._connect()
+            self._offer(message, encoded)
 
     def withdraw(self, message: Outgoing) -> None:
         sender = self._pool.get(self.address, DelayedSender) if message.delay else self
         # One that has been sent keeps its place in the window until the broker answers.
         sender._waiting.pop(message, None)
+        if self._turns and self._turns.holds(message):
+            message.holdup = "it was not sent, since one key's messages go one confirm at a time"
+        else:
+            message.holdup = self._connector.problem() or sender._holdup()
 
     def close(self) -> None:
+        if self._turns is not None:
+            self._turns.close()
         if self._attaching is not None:
             self._attaching.cancel()
         if self._link is not None:
             self._link.close()
             self._forget_link()
+
+    def _holdup(self) -> str:
+        if self._failure:
+            return self._failure
+        what = "confirmed nothing" if self._unconfirmed else "given no credit"
+        what = "not taken a link" if self._link is None else what
+        return (
+            f"the broker has {what} for {self._now() - self._moved_at:.0f} s; it may be short of "
+            "memory or disk, the queue may be full, or its cluster may have no majority"
+        )
+
+    def _offer(self, message: Outgoing, encoded: bytes) -> None:
+        if self._credit > 0 and not self._waiting and self._has_window():
+            self._transfer(message, encoded)
+            return
+        # A link that has no credit has been held up since it last moved, idle or not.
+        if self.is_idle and self._link is None:
+            self._moved_at = self._now()
+        self._waiting[message] = encoded
+        self._connect()
 
     def _delay(self, message: Outgoing) -> Annotations | None:
         return None
@@ -152,12 +176,22 @@ class AmqpSender:
         # Proton rescans transfers that lack credit on every write, so they wait here instead.
         while self._waiting and self._credit > 0 and self._has_window():
             self._transfer(*self._waiting.popitem(last=False))
+        # Artemis takes credit back from a full address, and detaches a sender that keeps it.
+        if link.alive and native.answer_drain(link.pointer):
+            self._credit, self._moved_at = 0, self._now()
+            self._connection.wake()
         for message, error in ended:
             message.finish(error)
         self._pool.make_room()
 
-    def _refusal(self, delivery: native.Pointer, state: int) -> BrokerError:
+    def _refusal(self, delivery: native.Pointer, state: int) -> BrokerError | None:
         if state == native.RELEASED:
+            message, _ = self._unconfirmed[delivery]
+            # A copy is the only one left of its message, and a delay has queues of its own.
+            is_news = self.address.is_topic and message.origin is None and not message.delay
+            if is_news and self._connector.traits().releases_unrouted:
+                self._connector.counters["unrouted", ""] += 1
+                return None
             return NotFound(f"{self._label}: the broker had no queue to put the message in")
         what = f"{self._label}: the broker refused the message"
         return from_condition(native.rejection(delivery), what, Refused)
@@ -175,6 +209,11 @@ class AmqpSender:
 
     def _attach_failed(self, error: Exception) -> None:
         """It is tried again, unless this raises."""
+        if not (self._waiting or self._is_awaited):
+            raise error
+        if self._connector.problem() is None:
+            self._failure = str(error)
+            self._pool.log.warn("{what}: {error}; trying again", what=self._label, error=str(error))
 
     async def _target(self, dialect: Dialect) -> Terminus:
         return await dialect.target(self.address)
@@ -193,7 +232,7 @@ class AmqpSender:
         self._connection, self._link = connection, link
 
     def _attach_ended(self, result: Failure | None) -> None:
-        self._attaching = None
+        self._attaching, self._failure, self._is_awaited = None, None, False
         attached, self._attached = self._attached, Latch()
         if result is None:
             self._news()
@@ -241,11 +280,7 @@ class DelayedSender(AmqpSender):
     def schedule(self, message: Outgoing) -> None:
         self._due[message] = self._connector.reactor.seconds() + message.delay
         message.headers = message.headers and dict(message.headers)
-        if self._credit > 0 and not self._waiting and self._has_window():
-            self._transfer(message, b"")
-        else:
-            self._waiting[message] = b""
-            self._connect()
+        self._offer(message, b"")
 
     def _transfer(self, message: Outgoing, encoded: bytes) -> None:
         # Encoded only now, for the broker that is there and the time that is left.
@@ -262,6 +297,7 @@ class DelayedSender(AmqpSender):
     def _attach_failed(self, error: Exception) -> None:
         if isinstance(error, Stalled):
             raise Unavailable(f"delay cannot be honoured at present: {error}")
+        super()._attach_failed(error)
 
     async def _target(self, dialect: Dialect) -> Terminus:
         self._dialect = dialect
@@ -274,6 +310,7 @@ class SenderPool:
     def __init__(self, connector: Connector, encoder: Encoder) -> None:
         self._connector = connector
         self._encoder = encoder
+        self.log = FaultLog("twisted_stream.amqp", connector.reactor)
         self._by_name: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
         self._linked: dict[AmqpSender, None] = {}
         self._queued: OrderedDict[AmqpSender, Deferred[None]] = OrderedDict()

@@ -1,9 +1,10 @@
 """Where a broker is and how to log in: URLs, SASL and TLS."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
 
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from OpenSSL import SSL
@@ -16,6 +17,11 @@ from twisted_stream.plumbing.tls import read_certificates, read_trust_root
 
 _PORTS = {"amqp": 5672, "amqps": 5671}
 MECHANISMS = ("PLAIN", "ANONYMOUS", "EXTERNAL")
+_SEVERAL = re.compile(r"[\s,;(](amqps?|tcp|ssl)://")
+_FORM = "url is not of the form amqp://user:password@host:port/virtual-host"
+_ENCODE = "percent-encode special characters, or give the password as `password`"
+_NO_HOST = "url must start with amqp:// or amqps:// and name a host"
+_ONE_EACH = 'url names several servers in one string; give a list, as in ["amqp://a", "amqp://b"]'
 
 
 @dataclass(frozen=True)
@@ -34,19 +40,13 @@ class Server:
         cls, url: str, username: str | None, password: str | None, virtual_host: str | None
     ) -> "Server":
         """The arguments win over the URL. No error quotes the URL, which may hold a password."""
+        parts = _split(url)
         try:
-            parts = urlsplit(url.strip())
-            # An "@" past the host means that a password has cut the URL short.
-            if "@" in parts.path or parts.query or parts.fragment:
-                raise ValueError
             port = parts.port
-        except (ValueError, AttributeError):
-            raise ConfigError(
-                "url is not of the form amqp://user:password@host:port/virtual-host; "
-                "percent-encode special characters, or give the password as `password`"
-            ) from None
-        if parts.scheme not in _PORTS or not parts.hostname:
-            raise ConfigError("url must start with amqp:// or amqps:// and name a host")
+        except ValueError:
+            raise ConfigError(f"{_FORM}: its port must be a number up to 65535") from None
+        if not parts.hostname:
+            raise ConfigError(_NO_HOST)
         if port == 0:
             raise ConfigError("url has the port 0; give the broker's, or none for the usual one")
         return cls(
@@ -61,6 +61,31 @@ class Server:
     @property
     def authority(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def _split(url: str) -> SplitResult:
+    if not isinstance(url, str):
+        raise ConfigError(f"url must be text or a list of texts, not {type(url).__name__}")
+    if _SEVERAL.search(url.strip()):
+        raise ConfigError(_ONE_EACH)
+    try:
+        parts = urlsplit(url.strip())
+    except ValueError:
+        raise ConfigError(f"{_FORM}; close an IPv6 host's brackets, or {_ENCODE}") from None
+    if parts.scheme not in _PORTS:
+        raise ConfigError(_NO_HOST)
+    # An "@" past the host means that a password has cut the URL short, unless it is in an option.
+    has_options = "=" in parts.query.partition("@")[0] and "@" in parts.netloc
+    if "@" in parts.path + parts.fragment or ("@" in parts.query and not has_options):
+        raise ConfigError(f"{_FORM}; {_ENCODE}")
+    host = parts.netloc.rpartition("@")[2]
+    if parts.query or parts.fragment or "=" in host:
+        raise ConfigError(
+            f"{_FORM}: it takes no options after ?, ; or #; give each beside it, as `heartbeat` is"
+        )
+    if "," in host or ";" in host:
+        raise ConfigError(_ONE_EACH)
+    return parts
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,8 @@ class Address:
     """The ``kind`` of the brokers that serve this descriptor."""
     has_event_binding: ClassVar[bool] = False
     """Whether a CloudEvent goes here in binary mode, by the AMQP binding, and not structured."""
+    carries: ClassVar[frozenset[str]] = frozenset()
+    """Which of ``priority``, ``ttl`` and ``subject`` its sender honours. The rest are refused."""
 
     name: str
     _: KW_ONLY

@@ -141,7 +141,7 @@ class IBroker(IService):
     kind: str = Attribute("Matches the ``kind`` of the descriptors that this serves.")
     counters: Counter[tuple[str, str]] = Attribute(
         "Running totals by (metric, label): api_calls by operation, lease_extensions and "
-        "leases_lost by subscriber, reconnects."
+        "leases_lost by subscriber, reconnects, unrouted."
     )
 
     def bind(reactor: Any, random: Random) -> None:
@@ -172,5 +172,8 @@ class IReplyingBroker(IBroker):
     def reply_queue(on_reply: Callable[[Message], None]) -> Deferred[str]:
         """The present ``reply-to`` value whose messages reach ``on_reply``."""
 
-    def reply_address(reply_to: str) -> Address:
+    def reply_address(reply_to: str, request: Message) -> Address:
         """The descriptor for a request's ``reply-to``."""
+
+    def known_id(request: Message) -> Any:
+        """The id by which its sender knows a request, and so its reply, or ``None``."""

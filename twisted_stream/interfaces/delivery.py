@@ -52,11 +52,6 @@ class Delivery(Message):
     def attempt(self) -> int:
         return self.copied_attempts() + self.returns() + 1 + self.reruns
 
-    @property
-    def expires_at(self) -> float | None:
-        """When the message stops being worth handling, in seconds since the epoch."""
-        return None
-
     def copied_attempts(self) -> int:
         """The attempts that were made before this copy of the message."""
         return read_count(self.header(RETRY_COUNT))
@@ -136,6 +131,10 @@ class ReceivedMessage(Message):
     @property
     def sent_at(self) -> float | None:
         return self._delivery.sent_at
+
+    @property
+    def expires_at(self) -> float | None:
+        return self._delivery.expires_at
 
     @property
     def metadata(self) -> Mapping[str, Any]:

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 
+from twisted_stream.errors import Refused
 from twisted_stream.headers import HISTORY, MESSAGE_ID
+from twisted_stream.interfaces.address import Address
 from twisted_stream.message import Headers, Message
 
 
@@ -19,6 +21,12 @@ class Outgoing:
     delay: float = 0
     sets_delay = False
     """Whether ``delay`` was given, so that even 0 replaces a queue's own."""
+    priority: int | None = None
+    ttl: float | None = None
+    subject: str | None = None
+    """These three are set only for an address that ``carries`` them."""
+    holdup: str | None = None
+    """Set by ``withdraw``, where the sender knows why the message went unconfirmed."""
     origin: Message | None = None
     """What this is a copy of, so that a sender can keep what ``headers`` cannot express."""
     on_finish: "Callable[[Outgoing, Exception | None], None] | None" = None
@@ -45,6 +53,15 @@ class Outgoing:
         copy.key = message.key
         copy.origin = message
         return copy
+
+    def check_carried(self, to: Address) -> None:
+        """Refuse an option that the destination would ignore."""
+        for name in ("priority", "ttl", "subject"):
+            if getattr(self, name) is not None and name not in to.carries:
+                raise Refused(
+                    f'cannot publish to "{to.name}": {name} cannot be honoured by a broker of kind '
+                    f'"{to.kind}"; leave it out, or send the value as a header'
+                )
 
     def finish(self, error: Exception | None = None) -> None:
         """The broker accepted the message, or never will. Later calls are ignored."""

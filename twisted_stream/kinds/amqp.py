@@ -42,6 +42,7 @@ class AmqpTable(BrokerTable, frozen=True, kw_only=True):
     heartbeat: Seconds | None = None
     dialect: Text | None = None
     delay_queues: Flag | None = None
+    container_id: Text | None = None
 
     def __post_init__(self) -> None:
         if self.url is None and not self.embedded:

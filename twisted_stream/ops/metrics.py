@@ -114,15 +114,17 @@ class Metrics(Collector):
         confirms = self._service.plugin_host.confirms
         publishes = _counter("publishes", "Publishes and copies, by result.", "broker", "result")
         reconnects = _counter("reconnects", "Connections restored.", "broker")
+        unrouted = _counter("unrouted", "Publishes to a topic with no subscription.", "broker")
         calls = _counter("api_calls", "Requests to the broker's API.", "broker", "operation")
         for name, broker in self._service.brokers.items():
             publishes.add_metric([name, "confirmed"], confirms.confirmed[name])
             publishes.add_metric([name, "failed"], confirms.failed[name])
             reconnects.add_metric([name], broker.counters["reconnects", ""])
+            unrouted.add_metric([name], broker.counters["unrouted", ""])
             for (total, operation), count in sorted(broker.counters.items()):
                 if total == "api_calls":
                     calls.add_metric([name, operation], count)
-        yield from (publishes, reconnects, calls)
+        yield from (publishes, reconnects, unrouted, calls)
         yield GaugeMetricFamily(
             _PREFIX + "publishes_pending", "Publishes not yet confirmed.", len(confirms)
         )

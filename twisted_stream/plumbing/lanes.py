@@ -76,6 +76,15 @@ class Lanes(Generic[T]):
         lane.waiting.extendleft(reversed(items))
         self.waiting += len(items)
 
+    def remove(self, lane: Lane[T], item: T) -> None:
+        """Take a waiting item out of its lane. The nearer the head, the quicker."""
+        lane.waiting.remove(item)
+        self.waiting -= 1
+        self.unblocked -= not lane.busy
+        if not (lane.waiting or lane.busy):
+            self.ready.remove(lane)
+            del self.by_key[lane.key]
+
     def unblock(self, lane: Lane[T]) -> None:
         lane.busy = False
         if lane.waiting:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
-from random import Random
+from random import Random, SystemRandom
 from typing import Any, Literal, TypeVar, Unpack, cast
 
 from twisted.application.service import IService, MultiService, Service
@@ -90,7 +90,8 @@ class StreamService(MultiService):
         super().__init__()  # type: ignore[no-untyped-call]
         if reactor is None:
             from twisted.internet import reactor
-        random = random or Random()
+        # A service may be built before a fork, and what it draws must differ in each child.
+        random = random or SystemRandom()
         self.app = app
         self.brokers = checked_brokers(brokers)
         self.on_fatal = on_fatal or _log_fatal

@@ -80,6 +80,7 @@ class Hand:
                 letter.route = route = routes.get(where) or self._route(where, name, address)
                 if headers or options:
                     add_details(letter, headers, options)
+                    letter.check_carried(route.address)
                 if route.address.fifo:
                     letter.default_dedup_id = f"{id}:{seq}"
             except Exception as error:

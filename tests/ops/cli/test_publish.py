@@ -25,7 +25,7 @@ class RabbitTests(CommandTestCase):
     def test_plain_text_has_to_be_asked_for(self):
         self.assertIn("--text", self.refusal("publish", self.queue, "hello"))
         self.cli("publish", self.queue, "hello", "--text")
-        self.assertEqual([m.body for m in self.broker.client.receive(self.queue)], ["hello"])
+        self.assertEqual([m.body for m in self.broker.client.receive(self.queue)], [b"hello"])
 
     def test_the_handlers_codec_is_used(self):
         app = "from twisted_stream.codecs import MESSAGE_PACK\n"

@@ -10,5 +10,13 @@ PRESUMED = RabbitMq
 """A virtual host is named before the broker says who it is, and only RabbitMQ has them."""
 
 # A message may have crossed brokers, so a copy sheds what any of them adds or obeys.
-SHED_ANNOTATIONS = tuple(name for each in DIALECTS.values() for name in each.traits.annotations)
-SHED_PROPERTIES = tuple(name for each in DIALECTS.values() for name in each.traits.properties)
+_ALL = [each.traits for each in DIALECTS.values()]
+SHED_ANNOTATIONS = frozenset(name for each in _ALL for name in each.annotations)
+SHED_GROUPS = tuple(name for name in SHED_ANNOTATIONS if name.endswith("-"))
+SHED_PROPERTIES = frozenset(name for each in _ALL for name in each.properties)
+
+# Nor does a message say which broker marked it.
+ADDRESSES = tuple(filter(None, (each.address_annotation for each in _ALL)))
+SUBJECTS = tuple(filter(None, (each.subject_annotation for each in _ALL)))
+NOT_HEADERS = SHED_ANNOTATIONS.union(SUBJECTS)
+RESERVED = ("x-opt-", *SHED_GROUPS)

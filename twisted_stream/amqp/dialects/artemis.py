@@ -29,19 +29,29 @@ class Artemis(Dialect):
         counted_size=100_000,
         expires_returned=True,
         paging_size=18 * 1024 * 1024,
+        serves_jms=True,
+        dedup_property="_AMQ_DUPL_ID",
         annotations=(
-            *("x-opt-ORIG", "x-opt-ingress-time"),
+            *("x-opt-ORIG-", "x-opt-ingress-time"),
             # Up to 2.43 these route a message, whatever its link says.
             *("x-opt-jms-dest", "x-opt-routing-type", "x-opt-to-type"),
         ),
-        # It would take a copy that kept the first for a duplicate, and discard it.
-        properties=("_AMQ_DUPL_ID", "_AMQ_ROUTING_TYPE", "_AMQ_SCHED_DELIVERY"),
+        properties=(
+            # By these it would discard a copy as a duplicate, or have it replace a newer message.
+            *("_AMQ_DUPL_ID", "_AMQ_LVQ_NAME"),
+            *("_AMQ_ROUTING_TYPE", "_AMQ_SCHED_DELIVERY", "JMSXDeliveryCount"),
+        ),
     )
 
     def __init__(self, connection: Connection, *, delay_queues: bool) -> None:
         super().__init__(connection, delay_queues=delay_queues)
         self._management = Management(connection)
         self._denial: BrokerError | None = None
+
+    @property
+    def reorders_publishes(self) -> bool:
+        # It does so as an address starts paging.
+        return PLAIN_ROUTES not in self._offered
 
     async def target(self, address: AmqpAddress) -> Terminus:
         if isinstance(address, QualifiedQueue):

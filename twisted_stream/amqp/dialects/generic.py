@@ -41,10 +41,25 @@ class Traits:
     """It expires a message that is handed back past its absolute expiry time."""
     paging_size: float = math.inf
     """An address that is paging delivers no more while about this many bytes are unsettled."""
+    sends_strings: bool = True
+    """Text goes as a string value, which JMS takes for a TextMessage. If not, as data."""
+    serves_jms: bool = False
+    """Its readers may be JMS clients, so a header must have one of their types."""
+    dedup_property: str = ""
+    """It discards a message whose value for this application property it has seen lately."""
+    address_annotation: str = ""
+    """Tells where a message was published."""
+    subject_annotation: str = ""
+    """Stands for the subject in its other protocols."""
+    releases_unrouted: bool = False
+    """It settles a publish that it has no queue for as ``released``."""
+    least_version: tuple[int, ...] = ()
+    requests_from: tuple[int, ...] = ()
+    """The first version that makes a temporary queue."""
     annotations: tuple[str, ...] = ()
-    """How the annotations that it adds or obeys begin."""
+    """The annotations that it adds or obeys. One that ends in "-" is a prefix."""
     properties: tuple[str, ...] = ()
-    """The application properties that it obeys."""
+    """The application properties that it adds or obeys."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +92,11 @@ class Dialect:
         self._log = FaultLog("twisted_stream.amqp", connection.reactor)
         self._offered = set(connection.peer.remote_offered_capabilities or ())
         self._subscriptions: dict[str, tuple[str, str | None]] = {}
+
+    @property
+    def reorders_publishes(self) -> bool:
+        """Whether it may store a message ahead of an earlier one that it has yet to confirm."""
+        return False
 
     def check_topic(self, address: AmqpAddress) -> None:
         name, terms = address.subscription, (address.name, address.selector)

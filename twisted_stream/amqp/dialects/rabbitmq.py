@@ -35,9 +35,18 @@ class RabbitMq(Dialect):
         silent_refusal=2.5,
         marks_redelivery=True,
         death_annotation="x-last-death-reason",
+        # An AMQP 0-9-1 reader would get a string with its AMQP 1.0 framing.
+        sends_strings=False,
+        address_annotation="x-routing-key",
+        subject_annotation="x-basic-type",
+        releases_unrouted=True,
+        least_version=(4, 0),
+        requests_from=(4, 1),
         annotations=(
             *("x-delivery-count", "x-acquired-count", "x-exchange", "x-routing-key", "x-cc"),
-            *("x-opt-deaths", "x-first-death-", "x-last-death-", "x-opt-rabbitmq-"),
+            *("x-opt-deaths", "x-opt-rabbitmq-"),
+            *("x-first-death-queue", "x-first-death-exchange", "x-first-death-reason"),
+            *("x-last-death-queue", "x-last-death-exchange", "x-last-death-reason"),
             BIT_PREFIX,
         ),
     )

@@ -1,6 +1,6 @@
 """Routing: queues, topics and their subscriptions, and messages that wait for their time."""
 
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from heapq import heappop, heappush
@@ -11,12 +11,13 @@ from twisted.internet.interfaces import IReactorTime
 
 from twisted_stream.embedded.amqp.faults import Faults
 from twisted_stream.embedded.amqp.queues import Entry, Queue, selects
-from twisted_stream.embedded.amqp.sections import delivery_time
+from twisted_stream.embedded.amqp.sections import application_properties, delivery_time
 from twisted_stream.embedded.amqp.selector import Selector
 from twisted_stream.plumbing.waiting import Timer
 
 _TEMPORARY = "$temporary."
 _REJECTED_KEPT = 1000
+_IDS_KEPT = 20_000  # Artemis's id-cache-size
 _LONGEST_SLEEP = 24 * 3600  # epoll refuses a timeout of 25 days
 _ROUNDING = 1e-6  # a timer set for ``due - now`` can fire a hair short of ``due``
 
@@ -76,6 +77,7 @@ class Broker:
         self._queues: dict[str, Queue] = {}
         self._topics: dict[str, dict[Queue, Subscription]] = {}
         self._patterns: dict[str, None] = {}
+        self._seen_ids: defaultdict[str, OrderedDict[object, None]] = defaultdict(OrderedDict)
         self._counter = count(1)
         self._delayed: list[tuple[float, int, Queue, Entry]] = []
         self._timer = Timer(clock, self._ripen)
@@ -139,6 +141,8 @@ class Broker:
         return found if found and found.queue.address == topic else None
 
     def publish(self, address: str, encoded: bytes, topic: bool) -> None:
+        if b"_AMQ_DUPL_ID" in encoded and self._is_duplicate(address, encoded):
+            return
         if topic:
             names = [address, *(each for each in self._patterns if _matches(each, address))]
             subscriptions = [
@@ -179,6 +183,18 @@ class Broker:
     def cancel_delays(self) -> None:
         self._delayed.clear()
         self._timer.cancel()
+
+    def _is_duplicate(self, address: str, encoded: bytes) -> bool:
+        given = application_properties(encoded).get("_AMQ_DUPL_ID")
+        if not isinstance(given, str | memoryview):
+            return False
+        seen, known = self._seen_ids[address], given if isinstance(given, str) else bytes(given)
+        if known in seen:
+            return True
+        seen[known] = None
+        if len(seen) > _IDS_KEPT:
+            seen.popitem(last=False)
+        return False
 
     def _set_timer(self) -> None:
         if self._delayed:

@@ -6,7 +6,7 @@ from typing import Any
 from twisted.internet.defer import Deferred, succeed
 
 from twisted_stream.context import Context, PublishOptions
-from twisted_stream.interfaces import Outgoing
+from twisted_stream.interfaces import Address, Outgoing
 from twisted_stream.runtime.consume.context_host import ContextHost, await_publishes
 from twisted_stream.runtime.destinations import Route
 from twisted_stream.runtime.publish.confirms import Receipt
@@ -20,7 +20,7 @@ class Collector(ContextHost):
         self._host = host
         self._publisher = host._publisher.diverted(self._keep)
         self._kept: list[tuple[Route, Outgoing]] = []
-        self._answers: list[tuple[str, Any, PublishOptions]] = []
+        self._answers: list[tuple[Address, Any, PublishOptions]] = []
 
     def collect(
         self, ctx: Context, work: Callable[[Context], object]
@@ -55,5 +55,5 @@ class Collector(ContextHost):
         receipt.callback(None)
         return receipt
 
-    def _answer(self, asker: str, reply: Any, options: PublishOptions, ctx: Context) -> None:
+    def _answer(self, asker: Address, reply: Any, options: PublishOptions, ctx: Context) -> None:
         self._answers.append((asker, reply, options))

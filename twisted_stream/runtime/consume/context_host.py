@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from hashlib import blake2b
+from typing import Any, TypeGuard
 
 from twisted.internet.defer import Deferred, succeed
 from twisted.python.failure import Failure
@@ -10,8 +11,9 @@ from twisted.python.failure import Failure
 from twisted_stream.context import Context, PublishOptions
 from twisted_stream.errors import AccessDenied, ConfigError, NotFound, Refused
 from twisted_stream.headers import CORRELATION_ID, MESSAGE_ID, REPLY_TO
-from twisted_stream.interfaces import Delivery, Destination, IReplyingBroker
+from twisted_stream.interfaces import Address, Delivery, Destination, IReplyingBroker
 from twisted_stream.outcome import ACK, Outcome
+from twisted_stream.plumbing.ids import ID_SIZE
 from twisted_stream.plumbing.logs import FaultLog, printable
 from twisted_stream.plumbing.values import listed_payloads
 from twisted_stream.runtime.bindings import Binding
@@ -34,6 +36,9 @@ class ContextHost:
         self.state = parts.state
         self.batched = subscriber.batched
         self._subscriber = subscriber
+        # Two apps may use one name for subscribers, and two sources one id for messages.
+        place = (self.name, self.source.short_name, self.source.subscription_name or "", "")
+        self._id_seed = "\0".join(place).encode(errors="surrogatepass")
         self._home = home = binding.source.broker
         self._replying = IReplyingBroker(destinations.brokers[home], None)
         self._reply_route = destinations.route_to(binding.reply_to) if binding.reply_to else None
@@ -95,10 +100,20 @@ class ContextHost:
             "codec": self._subscriber.options["codec"],
         }
         reply_to = headers.get(REPLY_TO)
-        asker = reply_to if self._replying and _is_address(reply_to) else None
-        correlation_id = headers.get(CORRELATION_ID, headers.get(MESSAGE_ID) if asker else None)
+        asker = None
+        own: dict[str, Any] = {}
+        correlation_id = headers.get(CORRELATION_ID)
+        if self._replying and _is_address(reply_to):
+            asker = self._replying.reply_address(reply_to, request)
+            if correlation_id is None:
+                correlation_id = self._replying.known_id(request)
         if correlation_id is not None:
-            options["headers"] = {CORRELATION_ID: correlation_id}
+            own[CORRELATION_ID] = correlation_id
+        if input_id := request.id:
+            # The same after a redelivery, so that a reader can tell a repeated reply.
+            named = self._id_seed + input_id.encode(errors="surrogatepass")
+            own[MESSAGE_ID] = blake2b(named, digest_size=ID_SIZE // 2).hexdigest()
+        options["headers"] = own
         if self._reply_route is not None:
             dedup_id = request.stable_id and f"{self.name}:{request.stable_id}"
             _track(ctx, self._publisher.publish(self._reply_route, returned, options, dedup_id))
@@ -108,11 +123,8 @@ class ContextHost:
             self._unasked(returned)
         return ACK
 
-    def _answer(self, asker: str, reply: Any, options: PublishOptions, ctx: Context) -> None:
-        assert self._replying is not None
-        route = self._publisher.destinations.route_to(
-            Place(self._replying.reply_address(asker), self._home)
-        )
+    def _answer(self, asker: Address, reply: Any, options: PublishOptions, ctx: Context) -> None:
+        route = self._publisher.destinations.route_to(Place(asker, self._home))
         receipt = self._publisher.publish(route, reply, options)
 
         def gone(failure: Failure) -> None:
@@ -135,8 +147,8 @@ class ContextHost:
         self._log.warn("{subscriber}: the message has no reply-to, so the reply is dropped")
 
 
-def _is_address(value: object) -> bool:
-    return isinstance(value, str) and value.isprintable()
+def _is_address(value: object) -> TypeGuard[str]:
+    return isinstance(value, str) and value != "" and value.isprintable()
 
 
 def _track(ctx: Context, receipt: Receipt) -> Receipt:

@@ -275,6 +275,8 @@ def _give_up(receipt: Receipt | Ticket, error: Exception) -> None:
     message = receipt.message
     if message is not None:
         receipt.route.sender.withdraw(message)
+        if message.holdup and isinstance(error, PublishTimeout):
+            error = PublishTimeout(f"{error} ({message.holdup})")
         message.finish(error)
     elif (work := receipt.work) is not None:
         receipt.work = None

@@ -11,7 +11,7 @@ from twisted_stream.context import Publication, PublishMiddleware, PublishOption
 from twisted_stream.errors import ConfigError, StreamError
 from twisted_stream.headers import MESSAGE_ID, PARTITION_KEY
 from twisted_stream.interfaces import Address, Destination, Outgoing
-from twisted_stream.plumbing.values import check_names, listed_payloads, seconds
+from twisted_stream.plumbing.values import check_names, count, listed_payloads, seconds
 from twisted_stream.runtime.destinations import Destinations, Route
 from twisted_stream.runtime.publish.batch import Batch
 from twisted_stream.runtime.publish.confirms import DEFAULT_TIMEOUT, Confirms, Receipt, Ticket
@@ -19,6 +19,7 @@ from twisted_stream.runtime.publish.confirms import DEFAULT_TIMEOUT, Confirms, R
 Send = Callable[[Route, Outgoing, float], Receipt]
 
 _OPTIONS = PublishOptions.__optional_keys__
+_FIELDS = frozenset({"priority", "ttl", "subject"})
 
 
 class Publishing:
@@ -71,7 +72,7 @@ class Publishing:
             # As encoded(), which would cost every publish a call.
             codec = options.get("codec") or self._codec
             message = Outgoing(*encode(codec, payload))
-            timeout = _apply(options, message) if options else DEFAULT_TIMEOUT
+            timeout = _apply(options, message, route.address) if options else DEFAULT_TIMEOUT
             if hasattr(codec, "seal"):
                 codec.seal(message, type(payload), route.address, self._confirms.now())
             if default_dedup_id:
@@ -89,7 +90,7 @@ class Publishing:
         try:
             listed = listed_payloads(payloads)
             route = self.destinations.route(destination, self._home)
-            options = checked_for_batch(options)
+            options = checked_for_batch(options, route.address)
             self._confirms.check_room(route)
         except StreamError as error:
             return Receipt().fail(error)
@@ -137,10 +138,10 @@ class Publishing:
         return self._confirms.follow(route, run(), receipts, timeout)
 
 
-def checked_for_batch(options: PublishOptions) -> PublishOptions:
+def checked_for_batch(options: PublishOptions, to: Address | None = None) -> PublishOptions:
     """A copy that the caller cannot change while the batch is under way."""
     sample = Outgoing(b"")
-    _apply(options, sample)
+    _apply(options, sample, to)
     if sample.dedup_id or not {MESSAGE_ID, "ce-id"}.isdisjoint(sample.headers or ()):
         raise ConfigError(
             f"publish_all would give every message the same dedup_id, {MESSAGE_ID} or ce-id, so "
@@ -161,7 +162,7 @@ def encoded(
     codec = options.get("codec") or codec
     message = Outgoing(*encode(codec, payload))
     if options:
-        _apply(options, message)
+        _apply(options, message, to)
     if hasattr(codec, "seal"):
         codec.seal(message, type(payload), to, now())
     return message
@@ -171,7 +172,7 @@ def _call(middleware: PublishMiddleware, call_next: Any, publication: Publicatio
     return middleware(publication, call_next)
 
 
-def _apply(options: PublishOptions, message: Outgoing) -> float:
+def _apply(options: PublishOptions, message: Outgoing, to: Address | None = None) -> float:
     """Put the options on the message, and return the timeout."""
     if not options.keys() <= _OPTIONS:
         check_names(options, sorted(_OPTIONS))
@@ -187,7 +188,24 @@ def _apply(options: PublishOptions, message: Outgoing) -> float:
     if (delay := options.get("delay")) is not None:
         message.delay = seconds("delay", delay)
         message.sets_delay = True
+    if not _FIELDS.isdisjoint(options):
+        _apply_fields(options, message)
+        if to is not None:
+            message.check_carried(to)
     return timeout_of(options)
+
+
+def _apply_fields(options: PublishOptions, message: Outgoing) -> None:
+    if (priority := options.get("priority")) is not None:
+        message.priority = count("priority", priority, least=0)
+        if priority > 255:
+            raise ConfigError(f"priority={priority} must be at most 255; JMS uses 0 to 9")
+    if (ttl := options.get("ttl")) is not None:
+        message.ttl = seconds("ttl", ttl, zero=False)
+        if message.ttl <= message.delay:
+            raise ConfigError("ttl counts from the publish, so it must be longer than delay")
+    if (subject := options.get("subject")) is not None:
+        message.subject = _text("subject", subject)
 
 
 def timeout_of(options: PublishOptions) -> float:

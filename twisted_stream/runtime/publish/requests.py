@@ -1,21 +1,25 @@
 """Requests that wait for their replies."""
 
-from itertools import count
 from random import Random
 from typing import Any
+from uuid import UUID
 
 from twisted.internet.defer import Deferred
 
 from twisted_stream.context import PublishOptions
 from twisted_stream.errors import ConfigError, RequestTimeout, ServiceStopped
-from twisted_stream.headers import CORRELATION_ID, REPLY_TO
+from twisted_stream.headers import CORRELATION_ID, MESSAGE_ID, REPLY_TO
 from twisted_stream.interfaces import Destination, IReplyingBroker
 from twisted_stream.message import Message
+from twisted_stream.plumbing.logs import FaultLog, printable
 from twisted_stream.plumbing.values import seconds
 from twisted_stream.plumbing.waiting import Latch, Timer
 from twisted_stream.runtime.destinations import Destinations, Route
 from twisted_stream.runtime.publish.confirms import DEFAULT_TIMEOUT
 from twisted_stream.runtime.publish.publisher import Publishing
+
+_FOR_EVER = 30 * 86400
+"""A request that waits this long gets no ttl, since brokers cap that."""
 
 
 class Requests:
@@ -24,7 +28,8 @@ class Requests:
     def __init__(self, reactor: Any, random: Random, destinations: Destinations) -> None:
         self._reactor = reactor
         self._destinations = destinations
-        self._ids = map(f"{random.getrandbits(64):016x}-{{}}".format, count())
+        self._random = random
+        self._log = FaultLog("twisted_stream.runtime", reactor)
         self._replies: dict[str, Latch[Message]] = {}
         self._closed = False
 
@@ -39,21 +44,23 @@ class Requests:
         if self._closed:
             raise ServiceStopped(f'cannot request from "{name}": the service has stopped')
 
-        correlation_id = next(self._ids)
-        reply = self._replies[correlation_id] = Latch()
+        # Artemis shows a CORE responder no other sort of id than a UUID of version 1.
+        own_id = UUID(int=self._random.getrandbits(128), version=1)
+        delay = seconds("delay", options.get("delay") or 0)
+        if "ttl" in route.address.carries and delay < timeout < _FOR_EVER:
+            options = {"ttl": timeout, **options}
+        reply = self._replies[str(own_id)] = Latch()
         timer = Timer(
             self._reactor,
             lambda: reply.set(RequestTimeout(f'no reply from "{name}" within {timeout:g} s')),
         )
         timer.ensure(timeout)
-        sending = Deferred.fromCoroutine(
-            self._send(publisher, route, payload, options, correlation_id)
-        )
+        sending = Deferred.fromCoroutine(self._send(publisher, route, payload, options, own_id))
         sending.addErrback(reply.set)
         try:
             return await reply.wait()
         finally:
-            del self._replies[correlation_id]
+            del self._replies[str(own_id)]
             timer.cancel()
             sending.cancel()
 
@@ -68,18 +75,29 @@ class Requests:
         route: Route,
         payload: Any,
         options: PublishOptions,
-        correlation_id: str,
+        own_id: UUID,
     ) -> None:
         broker: Any = self._destinations.brokers[route.broker]
         reply_to = await broker.reply_queue(self._on_reply)
         headers = {
+            MESSAGE_ID: own_id,
             **(options.get("headers") or {}),
             REPLY_TO: reply_to,
-            CORRELATION_ID: correlation_id,
+            CORRELATION_ID: str(own_id),
         }
         await publisher.publish(route, payload, {**options, "headers": headers})
 
     def _on_reply(self, message: Message) -> None:
-        reply = self._replies.get(str(message.headers.get(CORRELATION_ID)))
+        echoed = message.headers.get(CORRELATION_ID)
+        # JMS puts "ID:" before a message's id.
+        reply = self._replies.get(str(echoed).removeprefix("ID:"))
         if reply is not None:
             reply.set(message)
+            return
+        self._log.warn(
+            "a reply with {which} matches no waiting request, and is dropped; it is late, or its "
+            "responder does not echo the request's correlation-id",
+            which="no correlation-id"
+            if echoed is None
+            else f'the correlation-id "{printable(str(echoed)[:100])}"',
+        )
