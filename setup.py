@@ -3,7 +3,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 CBOR = ["cbor2>=6.4"]
-POSTGRES = ["psycopg[binary]>=3.2"]
+POSTGRES = ["psycopg[binary]>=3.2.3"]
 PROMETHEUS = ["prometheus-client>=0.20"]
 OTEL = ["opentelemetry-api>=1.25"]
 

@@ -12,8 +12,9 @@ from twisted_stream.plumbing.logs import FaultLog, describe, printable
 from twisted_stream.plumbing.retrying import RetryTimer
 from twisted_stream.runtime.destinations import MAX_ROUTES, Route
 from twisted_stream.runtime.plugins import PluginHost
+from twisted_stream.sql.polling import Want
 from twisted_stream.sql.rows import add_details, route_of
-from twisted_stream.sql.store import Changes, Want
+from twisted_stream.sql.store import Changes
 
 WINDOW = 2000
 WINDOW_BYTES = 32 * 1024 * 1024

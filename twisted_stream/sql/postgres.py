@@ -76,7 +76,7 @@ class _Postgres(Connection):
         self._prepares = None
         # At a third of the cost of a cursor's call, which shows in a small transaction.
         if self.raw.pgconn.exec_(b"begin").status != ExecStatus.COMMAND_OK:
-            raise psycopg.OperationalError(self.raw.pgconn.get_error_message())
+            raise psycopg.OperationalError(self.raw.pgconn.error_message.decode(errors="replace"))
 
     def commit(self) -> None:
         psycopg.Connection.commit(self.raw)

@@ -1,17 +1,16 @@
 """The SQL behind the relay and the commands. Every method blocks, and is for one thread."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from twisted_stream.errors import ConfigError, Unavailable
 from twisted_stream.plumbing.logs import printable
 from twisted_stream.sql.connections import Connection, Connector
-from twisted_stream.sql.rows import Row
+from twisted_stream.sql.polling import Found, Poller, Want, hold, is_time
 from twisted_stream.sql.schema import (
     DELAYED,
-    FOLLOWING,
     INBOX,
     LEASE,
     OUTBOX,
@@ -25,29 +24,7 @@ from twisted_stream.sql.schema import (
 LEASE_TIME = 10
 INBOX_TIME = 14 * 24 * 3600
 MAX_COUNTED = 1000
-SMALL_BODY = 16 * 1024
-"""A larger one is read apart, as far as there is room for it."""
-
-_KEYS_A_ROUND = 200
-_ROWS_A_KEY = 200
 _PURGE = 1000
-
-_FIELDS = ", ".join(Row._fields).replace(
-    "body", f"case when length(cast(body as {{binary}})) <= {SMALL_BODY} then {{body}} end"
-)
-_SAME_KEY = f"select 1 from {OUTBOX} where app = o.app and key = o.key"
-# Scalar subqueries, which a planner can only run as one probe of an index for each row.
-_IS_BEHIND = (
-    f"case when key <> '' then coalesce(({_SAME_KEY} and {REFUSED} limit 1), "
-    f"({_SAME_KEY} and {FOLLOWING} limit 1)) end"
-)
-_NEXT_KEY = f"select key from {OUTBOX} where app = ? and {FOLLOWING} and key > {{}} order by key"
-_FOLLOWED_KEYS = (
-    f"with recursive keys (found) as (select ({_NEXT_KEY.format('?')} limit 1) union all "
-    f"select ({_NEXT_KEY.format('found')} limit 1) from keys where found is not null) "
-    f"select found, (select 1 from {OUTBOX} where app = ? and key = found and {REFUSED} limit 1) "
-    f"from keys where found is not null limit {_KEYS_A_ROUND}"
-)
 
 
 @dataclass
@@ -59,15 +36,6 @@ class Changes:
     held: list[int] = field(default_factory=list)
 
 
-class Want(NamedTuple):
-    """What the relay has room for, and what it has in hand already."""
-
-    rows: int
-    bytes: int
-    seqs: list[int]
-    keys: Collection[Any]
-
-
 class Backlog(NamedTuple):
     age: float = 0
     """Of the row that has waited longest since it could have gone."""
@@ -76,16 +44,12 @@ class Backlog(NamedTuple):
 
 
 @dataclass
-class Round:
+class Round(Found):
     """The answer to one call of ``exchange``."""
 
     lease: float = 0
     """For how long, from the start of the call, the lease is ours."""
     is_new_lease: bool = False
-    rows: list[Any] = field(default_factory=list)
-    more: bool = False
-    next_due: float | None = None
-    """Seconds until the next delayed row is due."""
     backlog: Backlog | None = None
 
 
@@ -95,19 +59,15 @@ def outage(error: BaseException) -> Unavailable:
 
 
 class Store:
-    """One app's rows.
-
-    A key's held rows always precede its others, so that reading those first keeps its order.
-    """
+    """One app's rows, on one connection."""
 
     def __init__(self, connector: Connector, app: str, holder: str) -> None:
         self.connector = connector
         self.app = app
         self._holder = holder
-        self._dialect = dialect = connector.dialect
-        self._fields = _FIELDS.format(binary=dialect.binary, body=f"cast(body as {dialect.binary})")
+        self._dialect = connector.dialect
+        self._poller = Poller(connector.dialect, app)
         self._connection: Connection | None = None
-        self._swept_to = ""
         self._next_purge = self._next_census = 0.0
 
     def open(self, create: bool) -> None:
@@ -139,7 +99,7 @@ class Store:
             if result.lease and want is not None:
                 if result.is_new_lease:
                     want = want._replace(seqs=[], keys=())
-                self._read(db, want, now, result)
+                self._poller.read(db, want, now, result)
             if result.lease and now >= self._next_purge:
                 self._purge_inbox(db, now, result)
             if now >= self._next_census:
@@ -177,7 +137,7 @@ class Store:
             f"(select 1 from {OUTBOX} where app = ? and {REFUSED} limit {MAX_COUNTED}) as counted)",
             *[self.app] * 4,
         )
-        return Backlog(now - min([now, *filter(_is_time, times)]), refused)
+        return Backlog(now - min([now, *filter(is_time, times)]), refused)
 
     @contextmanager
     def transaction(self, starting: bool = False, create: bool = False) -> Iterator[Connection]:
@@ -226,97 +186,9 @@ class Store:
             by_error: dict[str, list[int]] = {}
             for seq, error in changes.refused:
                 by_error.setdefault(error, []).append(seq)
-            self._hold(db, changes.held)
+            hold(db, changes.held)
             for error, seqs in by_error.items():
-                self._hold(db, seqs, error)
-
-    def _hold(self, db: Connection, seqs: list[int], error: str | None = None) -> None:
-        if seqs:
-            db.write(
-                f"update {OUTBOX} set held = true, error = ? where seq {self._dialect.is_among}",
-                *(error, self._dialect.listed(seqs)),
-            )
-
-    def _read(self, db: Connection, want: Want, now: float, result: Round) -> None:
-        def unheld(state: str, order: str, most: int, *values: Any, lock: str = "") -> list[Any]:
-            found = db.read(
-                f"select {self._fields}, {_IS_BEHIND} from {OUTBOX} as o where app = ? and {state} "
-                f"and seq {dialect.is_not_among} order by {order} limit {most}{lock}",
-                *(self.app, *values, in_hand),
-            )
-            result.more |= len(found) == most
-            if behind := [row[0] for row in found if row[-1]]:
-                self._hold(db, behind)
-                result.more = True
-                return [row for row in found if not row[-1]]
-            return found
-
-        dialect, in_hand = self._dialect, self._dialect.listed(want.seqs)
-        rows = self._following(db, want.rows // 2, want.keys, result)
-        # A subquery each, since SQLite would not use the index for "or".
-        soonest = f"select due_at from {OUTBOX} where app = ? and {DELAYED} and due_at {{}} ?"
-        [(is_due, next_due)] = db.read(
-            f"select ({soonest.format('<=')} order by due_at limit 1), "
-            f"({soonest.format('>')} order by due_at limit 1)",
-            *(self.app, now) * 2,
-        )
-        result.next_due = next_due - now if _is_time(next_due) else None
-        if is_due is not None:
-            most = (want.rows - len(rows)) // 2
-            state = f"{DELAYED} and due_at <= ?"
-            rows += unheld(state, "due_at, seq", most, now, lock=dialect.unlocked)
-        rows += unheld(READY, POSITION, want.rows - len(rows))
-        result.rows = self._with_large_bodies(db, rows, want.bytes, result)
-
-    def _following(
-        self, db: Connection, most: int, busy: Collection[Any], result: Round
-    ) -> list[Any]:
-        """The first held rows of keys that are free to go on. Each round looks at a few keys."""
-        keys = db.read(_FOLLOWED_KEYS, self.app, self._swept_to, self.app, self.app)
-        rows: list[Any] = []
-        for key, is_refused in keys:
-            if len(rows) >= most:
-                break
-            self._swept_to = key
-            if not (is_refused or key in busy):
-                rows += db.read(
-                    f"select {self._fields}, null from {OUTBOX} where app = ? and key = ? "
-                    f"and {FOLLOWING} order by {POSITION} "
-                    f"limit {min(_ROWS_A_KEY, most - len(rows))}",
-                    *(self.app, key),
-                )
-        else:
-            if len(keys) < _KEYS_A_ROUND:
-                self._swept_to = ""
-        result.more |= bool(rows)
-        return rows
-
-    def _with_large_bodies(
-        self, db: Connection, rows: list[Any], room: int, result: Round
-    ) -> list[Any]:
-        large = [row[0] for row in rows if row[5] is None]
-        if not large:
-            return rows
-        dialect, body = self._dialect, f"cast(body as {self._dialect.binary})"
-
-        def of(column: str, seqs: list[int]) -> dict[int, Any]:
-            query = f"select seq, {column} from {OUTBOX} where seq {dialect.is_among}"
-            return dict(db.read(query, dialect.listed(seqs)))
-
-        sizes, fitting = of(f"length({body})", large), []
-        for seq in large:
-            if room <= 0:
-                # All that follow wait too, or a small row would pass a large one of its key.
-                rows, result.more = rows[: [row[0] for row in rows].index(seq)], True
-                break
-            room -= sizes.get(seq, 0)
-            fitting.append(seq)
-        bodies = of(body, fitting)
-        return [
-            row if row[5] is not None else (*row[:5], bodies[row[0]], *row[6:])
-            for row in rows
-            if row[5] is not None or row[0] in bodies
-        ]
+                hold(db, seqs, error)
 
     def _purge_inbox(self, db: Connection, now: float, result: Round) -> None:
         old = f"from {INBOX} where created_at <= ? and app = ?"
@@ -341,8 +213,3 @@ def check_version(version: int | None) -> None:
             f"the database's tables are of version {version}, and this release of twisted-stream "
             f"reads version {VERSION}; run the release that made them"
         )
-
-
-def _is_time(value: object) -> bool:
-    # SQLite lets another program put anything in a column.
-    return isinstance(value, float)

@@ -5,9 +5,10 @@ import math
 from twisted_stream.runtime.plugins import PluginHost
 from twisted_stream.sql.connections import MEMORY, Connection, Connector, SqliteConnector
 from twisted_stream.sql.database import Database, connector_for
+from twisted_stream.sql.polling import Want
 from twisted_stream.sql.relay import Pace
 from twisted_stream.sql.schema import INBOX, OUTBOX
-from twisted_stream.sql.store import Changes, Round, Store, Want
+from twisted_stream.sql.store import Changes, Round, Store
 from twisted_stream.testing.clock import EPOCH, SteppedClock
 
 AHEAD = 4_000_000_000
