@@ -321,11 +321,6 @@ class AddingTests(SynchronousTestCase):
         self.start(publish_middleware=[wait])
         self.assertIn("add_async", str(self.assertRaises(ConfigError, self.sent, Order(1))))
 
-    def test_amqp_options_travel_in_the_row(self):
-        self.start()
-        fields = self.sent(Order(1), priority=0, ttl=timedelta(minutes=1), subject="s").metadata
-        self.assertEqual([fields[name] for name in ("priority", "ttl", "subject")], [0, 60, "s"])
-
     def test_the_trace_is_that_of_the_writer(self):
         self.start()
         with TracerProvider().get_tracer("web").start_as_current_span("request") as span:

@@ -23,7 +23,7 @@ MAX_TEXT = 1024
 """Bytes in a key or an id, both of which have to fit an index."""
 
 _OPTIONS = frozenset({"text", *Outgoing.__annotations__}) - {
-    *("headers", "key", "default_dedup_id", "delay", "sets_delay", "origin", "on_finish"),
+    *("headers", "key", "default_dedup_id", "delay", "sets_delay", "holdup", "origin", "on_finish"),
     "holdup",
 }
 _TAGGED: dict[str, Callable[[str], Any]] = {
