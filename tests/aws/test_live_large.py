@@ -3,6 +3,7 @@
 import importlib
 from base64 import b64decode
 from unittest import mock
+from urllib.parse import urlsplit
 from uuid import uuid4
 
 import boto3
@@ -173,3 +174,20 @@ class NetworkTests(test_networks.NetworkCase):
         self.environ(AWS_ENDPOINT_URL_S3=f"http://{self.listen(objects.site())}")
         await self.round_trip(f"http://{self.listen(queues.site())}")
         self.assertEqual((len(objects.bucket(BUCKET)), queues.bucket(BUCKET)), (1, {}))
+
+    async def test_without_tls_the_proxy_is_given_the_whole_url(self):
+        site, seen = Account(reactor).site(), []
+        find = site.getResourceFor
+
+        def forward(request):
+            seen.append((request.method, request.uri, request.getHeader("proxy-authorization")))
+            request.path = urlsplit(request.uri).path
+            return find(request)
+
+        site.getResourceFor = forward
+        target = f"http://{self.listen(Account(reactor).site())}"
+        self.environ(http_proxy=f"http://me:p%40ss@{self.listen(site)}", no_proxy="")
+        await self.round_trip(target)
+        [(_, uri, password)] = [each for each in seen if each[0] == b"PUT"]
+        self.assertEqual(uri.decode().rpartition("/")[0], f"{target}/{BUCKET}")
+        self.assertEqual(password, test_networks.BASIC)

@@ -1,8 +1,10 @@
 """Large messages under ``TestApp``, and their copies."""
 
+from base64 import b64encode
+
 from twisted.trial.unittest import SynchronousTestCase
 
-from tests.aws.large import BINARY, BUCKET, SIZE
+from tests.aws.large import BINARY, BUCKET, SIZE, pointer_to
 from twisted_stream import AccessDenied, App, Context, Outcome, Refused
 from twisted_stream.amqp import AmqpAddress
 from twisted_stream.aws import SnsTopic, SqsQueue
@@ -66,6 +68,14 @@ class LargeTests(SynchronousTestCase):
         t = self.dropping(SqsQueue("jobs", broker="one"), SqsQueue("dead", broker="two"))
         t.publish("jobs", BINARY)
         self.assertEqual(self.bodies(t.queued("dead")), [BINARY])
+
+    def test_a_pointer_that_comes_back_from_another_kind_is_still_binary(self):
+        t = self.dropping(AmqpAddress.queue("jobs"), SqsQueue("dead"))
+        t.server("dead").bucket(BUCKET)["a"] = b64encode(b"\xff")
+        t.publish(
+            "jobs", pointer_to("a"), headers={SIZE: 4, "ruststream-payload-encoding": "base64"}
+        )
+        self.assertEqual(self.bodies(t.queued("dead")), [b"\xff"])
 
     def test_a_dead_letter_from_another_kind_goes_through_s3(self):
         t = self.dropping(AmqpAddress.queue("jobs"), SqsQueue("dead"))

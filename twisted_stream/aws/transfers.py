@@ -1,6 +1,7 @@
 """HTTP exchanges with large bodies, through treq. Each can be aborted at any stage."""
 
 from collections.abc import Callable, Mapping, Sequence
+from io import BytesIO
 from typing import Any
 from weakref import WeakSet
 
@@ -18,7 +19,7 @@ from zope.interface import implementer
 from twisted_stream.aws.ways import Way
 from twisted_stream.interfaces.delivery import Understated
 
-PIECE = 256 * 1024
+PIECE = 512 * 1024
 MAX_IDLE_CONNECTIONS = 64
 IDLE_TIMEOUT = 4
 """S3 closes an idle connection within seconds."""
@@ -71,7 +72,7 @@ class Transfer(Protocol):
         self._room = most
         self._on_response = on_response
         self._on_failure = on_failure
-        self._chunks: list[bytes] = []
+        self._body = BytesIO()
 
     def start(
         self,
@@ -99,7 +100,7 @@ class Transfer(Protocol):
         if self._over:
             return
         self._over = True
-        self._chunks.clear()
+        self._body.close()
         if self._connection is None:
             self._request.cancel()
         else:
@@ -111,7 +112,7 @@ class Transfer(Protocol):
         if self._room < 0:
             self._refuse(None)
         elif not self._over:
-            self._chunks.append(data)
+            self._body.write(data)
 
     def connectionLost(self, reason: Failure = connectionDone) -> None:
         # An answer that only the end of its connection ends could be any part of a payload.
@@ -119,8 +120,8 @@ class Transfer(Protocol):
             self._fail(reason)
         elif not self._over:
             self._over = True
-            body = b"".join(self._chunks)
-            self._chunks.clear()
+            body = self._body.getvalue()
+            self._body.close()
             self._on_response(self._response, body)
 
     def _connected(self, connection: Any) -> Any:
@@ -136,6 +137,9 @@ class Transfer(Protocol):
             self._room = _MAX_ERROR_BYTES
         if isinstance(response.length, int) and response.length > self._room:
             self._refuse(response.length)
+        elif isinstance(response.length, int):
+            # Filled in place and handed over uncopied, so that a payload is never held twice.
+            self._body = BytesIO(bytes(response.length))
         response.deliverBody(self)
 
     def _refuse(self, size: int | None) -> None:
@@ -149,7 +153,7 @@ class Transfer(Protocol):
     def _fail(self, reason: Failure) -> None:
         if not self._over:
             self._over = True
-            self._chunks.clear()
+            self._body.close()
             while causes := getattr(reason.value, "reasons", None):
                 reason = causes[0]
             self._on_failure(f"{type(reason.value).__name__}: {reason.getErrorMessage()}")
@@ -188,8 +192,12 @@ class _PlainAgent:
         protocolFactory.noisy = False  # type: ignore[attr-defined]
         return self._way.endpoint.connect(protocolFactory).addCallback(self._note)
 
-    def _note(self, connection: IProtocol) -> IProtocol:
+    def _note(self, connection: Any) -> Any:
         self._pool.connections.add(connection)
+        transport = connection.transport
+        # Twisted's small reads and writes would cost a turn of the reactor for every 64 KiB.
+        socket = getattr(transport, "transport", transport)
+        socket.bufferSize, socket.SEND_LIMIT = PIECE, 2 * PIECE
         return connection
 
 
