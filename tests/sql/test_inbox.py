@@ -9,10 +9,10 @@ import psycopg
 from twisted.internet.threads import deferToThread
 from twisted.trial.unittest import SynchronousTestCase, TestCase
 
+from tests.amqp.wire import DATA, section
 from tests.sql.cases import OnPostgres, OnSqlite, Order, Running
 from tests.support.waiting import eventually, sleep
 from twisted_stream import App, ConfigError, Context, EncodeError, Outcome
-from twisted_stream.amqp.sections import data_section
 from twisted_stream.sql import Inbox
 from twisted_stream.testing import TestApp
 
@@ -128,7 +128,7 @@ class Inboxes(Ledger):
     def test_a_message_with_no_id_is_undecodable(self):
         self.mount(dead_letter="dead")
         t = self.start()
-        t.server("orders").put("orders", data_section(b'{"id": 1}'))
+        t.server("orders").put("orders", section(DATA, b'{"id": 1}'))
         [letter] = t.dead_letters("orders")
         self.assertIn(
             "undecodable: the message has no id", letter.headers["x-ruststream-dead-reason"]

@@ -15,7 +15,8 @@ from twisted_stream.amqp.connector import Connector
 from twisted_stream.amqp.dialects import DIALECTS
 from twisted_stream.amqp.encoder import Encoder
 from twisted_stream.amqp.reply_queue import ReplyQueue, known_id, reply_address
-from twisted_stream.amqp.sender import AmqpSender, SenderPool
+from twisted_stream.amqp.sender import AmqpSender
+from twisted_stream.amqp.sender_pool import SenderPool
 from twisted_stream.amqp.settings import Security, Server
 from twisted_stream.amqp.subscription import AmqpSubscription
 from twisted_stream.errors import ConfigError

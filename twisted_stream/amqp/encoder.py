@@ -73,14 +73,13 @@ class Encoder:
     ) -> bytes:
         """Raises ``Refused`` for what AMQP cannot carry. A ``lean`` copy notes no address."""
         origin, headers = message.origin, message.headers
-        if not (isinstance(origin, AmqpMessage) and origin.body_at >= 0):
+        if origin is not None and not (isinstance(origin, AmqpMessage) and origin.body_at >= 0):
             origin = None
         if origin is not None:
-            body = origin.encoded[origin.body_at :] + origin.cut_off
-        elif message.text and self._traits().sends_strings:
-            body = sections.string_section(message.body)
+            frame, body = origin.encoded[origin.body_at :], origin.cut_off
         else:
-            body = sections.data_section(message.body)
+            is_string, body = message.text and self._traits().sends_strings, message.body
+            frame = sections.frame(sections.STRING if is_string else sections.BINARY, len(body))
         try:
             if (
                 origin
@@ -93,7 +92,7 @@ class Encoder:
                 or message.subject
                 or delay
             ):
-                return self._envelope_for(message, origin, delay, lean) + body
+                return b"".join((self._envelope_for(message, origin, delay, lean), frame, body))
             content_type = message.content_type
             before_id, before_time, rest = self._templates.get(content_type) or self._template(
                 content_type
@@ -102,7 +101,7 @@ class Encoder:
             raise Refused(f"a header cannot be sent over AMQP: {error}") from None
         own_id = headers[MESSAGE_ID].encode() if headers else next(self._ids.source)
         now = int(self._now() * 1000).to_bytes(8)
-        return b"".join((before_id, own_id, before_time, now, rest, body))
+        return b"".join((before_id, own_id, before_time, now, rest, frame, body))
 
     def smaller(self, message: Outgoing, delay: Annotations | None) -> Iterator[bytes]:
         """Ever smaller forms of a message that is too large, each with less of what we add."""

@@ -1,5 +1,6 @@
 """Reading a message from AMQP's sections, by the wire conventions."""
 
+import re
 import threading
 from collections.abc import Mapping
 from decimal import Decimal
@@ -28,6 +29,14 @@ REPLY_KIND = "x-opt-jms-reply-to"
 JMS_QUEUE, JMS_TEMPORARY_QUEUE = 0, 2
 
 _IDENTITY = (MESSAGE_ID, CORRELATION_ID, CONTENT_TYPE, REPLY_TO, PARTITION_KEY, CONTENT_ENCODING)
+# A quick test with no false negatives: "x-", unless it begins a broker's name of that very length.
+_find_x_header = re.compile(
+    "x-(?!opt-{})".format(
+        "".join(
+            rf"|(?<=\x{len(it):02x}x-){re.escape(it[2:])}" for it in sorted(dialects.NOT_HEADERS)
+        )
+    ).encode()
+).search
 
 
 class _Scratch(threading.local):
@@ -104,15 +113,15 @@ class AmqpMessage(Message):
     def _read_headers(self) -> Headers:
         envelope = self.envelope()
         headers = envelope.properties()
-        if headers:
-            headers = {
-                name: value if type(value) is str else _plain(value)
-                for name, value in headers.items()
-                if name not in dialects.SHED_PROPERTIES
-            }
-        for name, value in envelope.annotations().items():
-            if is_header(name, value):
-                headers.setdefault(str(name), _plain(value))
+        for name, value in tuple(headers.items()):
+            if name in dialects.SHED_PROPERTIES:
+                del headers[name]
+            elif type(value) is not str:
+                headers[name] = _plain(value)
+        if _find_x_header(self.encoded, 0, self.body_at):
+            for name, value in envelope.annotations().items():
+                if is_header(name, value):
+                    headers.setdefault(str(name), _plain(value))
         # RabbitMQ makes the group-id from AMQP 0-9-1's app_id, which names a program, not a key.
         key = headers.get(PARTITION_KEY)
         for name, value in zip(_IDENTITY, envelope.identity(), strict=True):

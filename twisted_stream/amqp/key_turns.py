@@ -18,6 +18,10 @@ class KeyTurns:
         self._on_finish: dict[Outgoing, Callable[[Outgoing, Exception | None], None] | None] = {}
         self._later = Timer(reactor, self._advance)
 
+    def __len__(self) -> int:
+        """How many wait for their turn."""
+        return len(self._waiting)
+
     def add(self, message: Outgoing, encoded: bytes) -> None:
         self._on_finish[message], message.on_finish = message.on_finish, self._finished
         self._waiting[message] = encoded

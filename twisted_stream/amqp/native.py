@@ -291,7 +291,7 @@ def _read_map(data: Pointer) -> dict[Any, Any]:
     if not step(data) or kind_of(data) != lib.PN_MAP:
         return {}
     lib.pn_data_enter(data)
-    items = []
+    items, is_plain = [], True
     while step(data):
         kind = kind_of(data)
         if kind == lib.PN_STRING:
@@ -300,10 +300,14 @@ def _read_map(data: Pointer) -> dict[Any, Any]:
             items.append(proton.symbol(_unpack(lib.pn_data_get_symbol(data))))
         else:
             items.append(_read_value(data))
+            is_plain = is_plain and not len(items) % 2 and items[-1] is not _UNREADABLE
+    entries = zip(items[::2], items[1::2], strict=False)
+    if is_plain:
+        return dict(entries)
     # An entry that cannot be read must not take the others with it.
     return {
         name: value
-        for name, value in zip(items[::2], items[1::2], strict=False)
+        for name, value in entries
         if isinstance(name, str | int | bytes) and value is not _UNREADABLE
     }
 

@@ -23,6 +23,9 @@ VALUE = 0x77
 NULL_BODY = b"\x00\x53\x77\x40"
 DURABLE = b"\x00\x53\x70\xc0\x02\x01\x41"
 """The shortest header section that says so."""
+BINARY, STRING = b"\x00\x53\x75\xb0", b"\x00\x53\x77\xb1"
+frame = Struct(">4sI").pack
+"""What goes before a body, given one of those two and its size."""
 
 _SYMBOLIC = {
     b"amqp:header:list": HEADER,
@@ -40,7 +43,6 @@ _FIXED_WIDTHS = {0x40: 0, 0x50: 1, 0x60: 2, 0x70: 4, 0x80: 8, 0x90: 16}
 _OCTETS = {0xA0, 0xB0, 0xA1, 0xB1, 0xA3, 0xB3}
 _SIZE = Struct(">I")
 _read_size = _SIZE.unpack_from
-_frame = Struct(">4sI").pack
 # The ninth of the properties is a timestamp before a timestamp or a null, or else ends the list.
 _INNER_EXPIRY = re.compile(rb"\x83(?:\x00\x00|\xff\xff).{6}[\x83\x40]", re.DOTALL).search
 _LAST_EXPIRY = re.compile(rb"\x09(?:(?<=[st]\xc0..)|(?<=[st]\xd0.{8}))", re.DOTALL).search
@@ -111,10 +113,6 @@ def may_expire(envelopes: bytes) -> bool:
     return bool(_INNER_EXPIRY(envelopes) or (b"\x09" in envelopes and _LAST_EXPIRY(envelopes)))
 
 
-def data_section(body: bytes) -> bytes:
-    return _frame(b"\x00\x53\x75\xb0", len(body)) + body
-
-
 def before_body(encoded: bytes) -> dict[int, bytes]:
     """The sections before the body, by their codes, in a message that is not malformed."""
     at, found = 0, {}
@@ -125,10 +123,6 @@ def before_body(encoded: bytes) -> dict[int, bytes]:
         end = _extent(encoded, value_at)[1]
         found[code], at = encoded[at:end], end
     return found
-
-
-def string_section(body: bytes) -> bytes:
-    return _frame(b"\x00\x53\x77\xb1", len(body)) + body
 
 
 def _split_any(encoded: bytes) -> tuple[int, bytes]:

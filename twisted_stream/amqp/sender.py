@@ -1,10 +1,9 @@
 """Pipelined, confirmed publishing, on a link for each destination."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
 from itertools import count
-from typing import Any, TypeVar
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from twisted.internet.defer import CancelledError, Deferred, succeed
 from twisted.python.failure import Failure
@@ -20,17 +19,15 @@ from twisted_stream.amqp.encoder import Encoder
 from twisted_stream.amqp.errors import from_condition
 from twisted_stream.amqp.key_turns import KeyTurns
 from twisted_stream.amqp.links import Link, Terminus
+from twisted_stream.amqp.sender_pool import SenderPool
 from twisted_stream.errors import BrokerError, NotFound, Refused, Unavailable
 from twisted_stream.interfaces import ISender, Outgoing
-from twisted_stream.plumbing.logs import FaultLog, printable
+from twisted_stream.plumbing.logs import printable
 from twisted_stream.plumbing.waiting import Latch
 
 WINDOW = 1024
 WINDOW_BYTES = 16 * 1024 * 1024
-MAX_LINKS = 256
 STALL_PATIENCE = 10
-
-S = TypeVar("S", bound="AmqpSender")
 
 
 @implementer(ISender)
@@ -40,7 +37,7 @@ class AmqpSender:
     _connection: Connection
 
     def __init__(
-        self, address: AmqpAddress, connector: Connector, encoder: Encoder, pool: "SenderPool"
+        self, address: AmqpAddress, connector: Connector, encoder: Encoder, pool: SenderPool
     ) -> None:
         self.address = address
         self._connector = connector
@@ -65,7 +62,7 @@ class AmqpSender:
 
     @property
     def is_idle(self) -> bool:
-        return not (self._waiting or self._unconfirmed or self._attaching)
+        return not (self._waiting or self._unconfirmed or self._attaching or self._turns)
 
     def problem(self) -> str | None:
         waited = self._now() - self._moved_at
@@ -88,7 +85,8 @@ class AmqpSender:
             return
         encoded = self._encoder.encode(message)
         if message.key and (dialect := self._connector.dialect) and dialect.reorders_publishes:
-            self._turns = self._turns or KeyTurns(self._connector.reactor, self._offer)
+            if self._turns is None:
+                self._turns = KeyTurns(self._connector.reactor, self._offer)
             self._turns.add(message, encoded)
         elif self._credit > 0 and not self._waiting and self._has_window():
             self._transfer(message, encoded)
@@ -302,60 +300,3 @@ class DelayedSender(AmqpSender):
     async def _target(self, dialect: Dialect) -> Terminus:
         self._dialect = dialect
         return await dialect.delay_target(self.address)
-
-
-class SenderPool:
-    """A sender for each destination, and links for at most ``MAX_LINKS`` of them at a time."""
-
-    def __init__(self, connector: Connector, encoder: Encoder) -> None:
-        self._connector = connector
-        self._encoder = encoder
-        self.log = FaultLog("twisted_stream.amqp", connector.reactor)
-        self._by_name: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
-        self._linked: dict[AmqpSender, None] = {}
-        self._queued: OrderedDict[AmqpSender, Deferred[None]] = OrderedDict()
-        self._making_room = False
-
-    def get(self, address: AmqpAddress, kind: type[S]) -> S:
-        key = (kind, type(address), address.routing, address.name)
-        sender: S | None = self._by_name.get(key)
-        if sender is None:
-            sender = self._by_name[key] = kind(address, self._connector, self._encoder, self)
-        elif address.create:
-            sender.address = address
-        return sender
-
-    def problem(self) -> str | None:
-        return next(filter(None, (sender.problem() for sender in self._linked)), None)
-
-    def admit(self, sender: AmqpSender) -> Deferred[None]:
-        if sender in self._linked:
-            return succeed(None)
-        turn = self._queued[sender] = Deferred(lambda _: self._queued.__delitem__(sender))
-        self.make_room()
-        return turn
-
-    def leave(self, sender: AmqpSender) -> None:
-        self._linked.pop(sender, None)
-        self.make_room()
-
-    def make_room(self) -> None:
-        """Admit the senders that wait, detaching idle ones, oldest first, as need be."""
-        if self._making_room:
-            return
-        self._making_room = True
-        while self._queued:
-            if len(self._linked) >= MAX_LINKS:
-                idle = next((sender for sender in self._linked if sender.is_idle), None)
-                if idle is None:
-                    break
-                idle.close()
-                self._linked.pop(idle, None)
-            sender, turn = self._queued.popitem(last=False)
-            self._linked[sender] = None
-            turn.callback(None)
-        self._making_room = False
-
-    def close(self) -> None:
-        for sender in [*self._queued, *self._by_name.values()]:
-            sender.close()

@@ -114,6 +114,19 @@ class MessageChecks(Harness):
         await self.publish(service, queue, "second", key="k", dedup_id="once")
         self.assertEqual([call.payload for call in await self.take(queue, 1)], ["first"])
 
+    async def test_priority_ttl_and_subject_are_carried_or_refused(self) -> None:
+        queue = self.make_queue()
+        service = await self.start()
+        options = {"priority": 7, "ttl": 600, "subject": "Order"}
+        for name, value in options.items():
+            sending = self.publish(service, queue, name, **{name: value})
+            if name in queue.carries:
+                await sending
+            else:
+                self.assertIn(name, str(await self.failure(sending, Refused)))
+        calls = await self.take(queue, len(queue.carries))
+        self.assertEqual({call.payload for call in calls}, queue.carries)
+
     async def test_publish_before_the_start_waits_for_it(self) -> None:
         queue = self.make_queue()
         await self.publish(self.launch(), queue, "early")
