@@ -3,6 +3,7 @@
 Every method blocks. Use `deferToThread` where the reactor has to keep running meanwhile.
 """
 
+import base64
 import contextlib
 import functools
 import json
@@ -35,6 +36,8 @@ RIGHTS = (
     *("send", "consume", "createDurableQueue", "deleteDurableQueue", "createNonDurableQueue"),
     *("deleteNonDurableQueue", "manage", "browse", "createAddress", "deleteAddress"),
 )
+
+BYTES_MESSAGE, STREAM_MESSAGE = 4, 6
 
 # Settings for `configure` and `queue`, by the names that Artemis's management gives them.
 NO_DEAD_LETTERS = {"deadLetterAddress": ""}
@@ -333,6 +336,11 @@ class Artemis(PlainClient):
     def send(self, address, messages, *, multicast=False):
         """Send bytes, text (both as a durable data section) or Proton messages, all confirmed."""
         self._send(address, messages, _Routing("topic" if multicast else "queue"))
+
+    def send_core(self, queue, body, kind=BYTES_MESSAGE, **properties):
+        """Have the broker itself put a message of the CORE protocol in a queue."""
+        arguments = (properties, kind, base64.b64encode(body).decode(), True)
+        self.manage(f"queue.{queue}", "sendMessage", *arguments, self.username, self.password)
 
     def receive(self, queue, count=1, timeout=10):
         """Take and accept up to `count` Proton messages; fewer if `timeout` passes first."""

@@ -1,6 +1,6 @@
 """The descriptor of an AMQP queue or topic."""
 
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from enum import Enum
 from typing import ClassVar, Literal, Self, TypedDict, Unpack
 
@@ -25,6 +25,7 @@ class LinkOptions(TypedDict, total=False):
     settle: Settle
     batch_wait: Duration
     delivery_limit: int | None
+    selector: str | None
     broker: str | None
 
 
@@ -34,6 +35,7 @@ class AmqpAddress(Address):
 
     ``credit`` bounds the deliveries that a subscription holds. By default it is
     ``DEFAULT_CREDIT``, or what the handlers can take at once if that is more.
+    ``selector`` is a JMS selector: the subscription gets only the messages that match it.
     ``delivery_limit`` tells what a RabbitMQ policy sets, which clients cannot see; -1 is none.
     """
 
@@ -49,6 +51,8 @@ class AmqpAddress(Address):
     subscription: str | None = None
     selector: str | None = None
     delivery_limit: int | None = None
+    visit: Literal["look", "read"] | None = field(default=None, repr=False)
+    """Set by the commands, for which a broker must not make what is missing."""
 
     @classmethod
     def queue(cls, name: str, *, create: bool = False, **options: Unpack[LinkOptions]) -> Self:
@@ -61,11 +65,10 @@ class AmqpAddress(Address):
         name: str,
         *,
         subscription: str | None = None,
-        selector: str | None = None,
         **options: Unpack[LinkOptions],
     ) -> Self:
         """A topic. A named ``subscription`` is durable, and shared by the replicas."""
-        return cls(name, routing="topic", subscription=subscription, selector=selector, **options)
+        return cls(name, routing="topic", subscription=subscription, **options)
 
     @classmethod
     def raw(cls, address: str, **options: Unpack[LinkOptions]) -> Self:
@@ -88,6 +91,15 @@ class AmqpAddress(Address):
         return self.selector
 
     @property
+    def short_name(self) -> str:
+        home, _, queue = self.name.partition("::")
+        return home if home == queue else self.name
+
+    @property
+    def is_creatable(self) -> bool:
+        return self.create or self.is_topic
+
+    @property
     def subscription_name(self) -> str | None:
         return self.subscription
 
@@ -98,8 +110,12 @@ class AmqpAddress(Address):
     def whole(self) -> Self:
         return replace(self, subscription=None)
 
+    def existing(self) -> Self:
+        return replace(self, create=False, visit="look")
+
     def for_one_pass(self, window: int, lease: int) -> Self:
-        return replace(self, credit=window, settle=Settle.AT_LEAST_ONCE)
+        settle = Settle.AT_LEAST_ONCE
+        return replace(self, credit=window, settle=settle, selector=None, visit="read")
 
     def prefixed(self, prefix: str) -> Self:
         return self if self.routing == "raw" else super().prefixed(prefix)
@@ -119,11 +135,15 @@ class AmqpAddress(Address):
             count("delivery_limit", self.delivery_limit, least=-1)
         if not isinstance(self.settle, Settle):
             raise ConfigError("settle must be Settle.AT_LEAST_ONCE or Settle.AT_MOST_ONCE")
-        if self.subscription is None and self.selector is None:
+        if self.selector is not None and not (
+            isinstance(self.selector, str) and self.selector.strip()
+        ):
+            raise ConfigError("selector must be a condition, such as \"region = 'eu'\"")
+        if self.subscription is None:
             return
         if not self.is_topic:
-            raise ConfigError("subscription and selector are for topics")
-        if self.subscription is not None and (not self.subscription or "|" in self.subscription):
+            raise ConfigError("subscription is for topics")
+        if not self.subscription or "|" in self.subscription:
             raise ConfigError('subscription must be a name, without "|"')
 
 

@@ -33,9 +33,9 @@ class AmqpBroker(Service):
     """One connection to an AMQP 1.0 broker, restored whenever it is lost.
 
     Several URLs are tried in turn. The SASL ``mechanism`` is by default PLAIN with a username,
-    EXTERNAL with only a client certificate, and otherwise ANONYMOUS. A broker that is silent for
-    twice ``heartbeat`` counts as lost. ``dialect`` is "rabbitmq", "artemis" or "generic", in place
-    of what the broker says that it is. ``delay_queues`` lets the client declare the queues that
+    EXTERNAL with only a client certificate, and otherwise ANONYMOUS. A broker that is silent
+    for twice ``heartbeat`` is lost. ``dialect`` is "rabbitmq", "artemis", "classic" or "generic",
+    in place of what the broker says. ``delay_queues`` lets the client declare the queues that
     keep a delay on RabbitMQ. ``container_id`` names the connection in the broker's console.
     ``endpoint`` connects in place of the URL's host and port.
     """
@@ -134,4 +134,4 @@ class AmqpBroker(Service):
 
     def check_topic(self, address: AmqpAddress) -> Deferred[None]:
         """Fails if subscribing would, for want of a feature. Declares and attaches nothing."""
-        return self._connector.connected().addCallback(lambda dialect: dialect.check_topic(address))
+        return self._connector.run(lambda dialect: dialect.inspect_topic(address.existing()))

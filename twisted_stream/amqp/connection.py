@@ -11,7 +11,7 @@ from twisted.internet.protocol import Protocol, connectionDone
 from twisted.python.failure import Failure
 
 from twisted_stream.amqp import native
-from twisted_stream.amqp.errors import from_condition
+from twisted_stream.amqp.errors import Refusal, from_condition
 from twisted_stream.amqp.links import MAX_FRAME, Link, Session, Sessions, Terminus
 from twisted_stream.amqp.settings import Server
 from twisted_stream.errors import AccessDenied, BrokerError, Refused, Unavailable
@@ -27,6 +27,7 @@ _TLS_ADVICE = {
 }
 _OLD_GREETING = r"AMQP\x00\x00\x09\x01"
 """The header of AMQP 0-9-1, as Proton quotes it."""
+_ABOUT_TO_CLOSE = "amqp:connection-establishment-failed"
 _DISTRUST = ("certificate", "verif", "unknown ca", "access denied")
 
 
@@ -51,6 +52,8 @@ class Connection(Protocol):
         self.closed: Latch[None] = Latch()
         self.error: BrokerError | None = None
         """Why the connection is over, once it is."""
+        self.refusals: tuple[Refusal, ...] = ()
+        """The dialect's, once that is known."""
         self._mechanism = mechanism
         self._heartbeat = heartbeat
         self._silent_refusal = silent_refusal
@@ -156,8 +159,11 @@ class Connection(Protocol):
                 self.abort(Unavailable(f"no answer to an attach within {ANSWER_TIMEOUT} s"))
             if not link.alive:
                 raise Unavailable(str(self.error or "the link was detached at once"))
-        except BaseException:
+        except BaseException as error:
             link.close()
+            for words, kind, advice in self.refusals if isinstance(error, BrokerError) else ():
+                if words in str(error):
+                    raise kind(f"{error}; {advice}" if advice else str(error)) from None
             raise
 
     def loseConnection(self) -> None:
@@ -214,7 +220,8 @@ class Connection(Protocol):
             error = self._explain_condition(condition)
         else:
             self.sessions.review()
-            if state & proton.Endpoint.REMOTE_ACTIVE and not self.opened.is_set:
+            is_new = state & proton.Endpoint.REMOTE_ACTIVE and not self.opened.is_set
+            if is_new and not (self.peer.remote_properties or {}).get(_ABOUT_TO_CLOSE):
                 self.sessions.limit = max(1, (self._wire.remote_channel_max - 7) // 2)
                 self._tick()
                 self.opened.set(None)

@@ -16,6 +16,7 @@ from zope.interface import implementer
 from twisted_stream.amqp.connection import Connection
 from twisted_stream.amqp.dialects import BY_PRODUCT, PRESUMED
 from twisted_stream.amqp.dialects.generic import Dialect, Traits
+from twisted_stream.amqp.errors import Redirected
 from twisted_stream.amqp.probation import Probation
 from twisted_stream.amqp.settings import Security, Server
 from twisted_stream.errors import StreamError, Unavailable
@@ -188,7 +189,10 @@ class Connector:
 
     def _on_failed(self, server: Server, error: StreamError) -> None:
         self._problem = f"cannot connect to {server.authority}: {error}"
-        if self.ready.is_set or isinstance(error, Unavailable):
+        is_listed = isinstance(error, Redirected) and any(
+            (each.host, each.port) == (error.host, error.port) for each in self._servers
+        )
+        if self.ready.is_set or is_listed or isinstance(error, Unavailable):
             self._log.warn("{problem}; trying again", problem=self._problem)
         else:
             self.ready.set(type(error)(self._problem))

@@ -81,6 +81,23 @@ class Ledger:
                 on_settled()
         return bool(waiting)
 
+    def taken_back(self) -> list["AmqpDelivery"]:
+        """Those that the broker has taken back, as RabbitMQ 4.3 does at its consumer timeout."""
+        # The oldest goes first, so one look a read is enough.
+        if native.remote_state(next(iter(self.unsettled.values()))) != native.RELEASED:
+            return []
+        states = ((each, native.remote_state(at)) for each, at in self.unsettled.items())
+        taken = [each for each, state in states if state == native.RELEASED]
+        for delivery in taken:
+            # The message stays with the broker. No other outcome has it deliver here again.
+            update(pointer := self.unsettled.pop(delivery), ACCEPTED)
+            settle(pointer)
+        return taken
+
+    def pointers(self) -> list[native.Pointer]:
+        waiting = [pointer for pointer, _ in self.to_release or () if pointer is not None]
+        return [*self.unsettled.values(), *waiting]
+
     def forget(self) -> list["AmqpDelivery"]:
         """The link has ended, and its pointers with it. Returns what was unsettled."""
         unsettled, self.unsettled = list(self.unsettled), {}
@@ -144,6 +161,8 @@ class AmqpDelivery(AmqpMessage, Delivery):
 
     def is_worn(self) -> bool:
         source = self._ledger.source
+        if self._ledger.traits.keeps_returns:
+            return not self._ledger.is_taking
         if not self._marks().redelivered:
             # Even a first return would end it. While intake is on, its copy would come for ever.
             return source.delivery_limit == 0 and not self._ledger.is_taking

@@ -67,6 +67,7 @@ class Intake:
     def close(self) -> None:
         """Drop what waits, and what is still to come: a closed window could hold up the detach."""
         self._patience.cancel()
+        self._link.abandoned += [delivery for delivery, _ in self.waiting]
         self.waiting.clear()
         if self._link.alive:
             self._link.session.keep(self._link, 0)
@@ -74,7 +75,8 @@ class Intake:
             self._discard()
 
     def _discard(self) -> None:
-        self._receive(self._link.pointer, self._parts)
+        arrived = self._receive(self._link.pointer, self._parts)
+        self._link.abandoned += [delivery for delivery, _ in arrived]
         self._parts.clear()
 
     def _hand_over(self) -> None:

@@ -74,6 +74,8 @@ class Link:
         """Deliveries, dispositions or credit have come."""
         self.on_lost: Callable[[BrokerError], None] | None = None
         """The link has ended, though not by ``close``."""
+        self.abandoned: list[native.Pointer] = []
+        """Received deliveries that nobody will settle, now that the link is ending."""
         session.links[self] = None
 
     @property
@@ -108,6 +110,7 @@ class Link:
         self.attached.set(error)
         if on_lost is not None:
             on_lost(error)
+        self.session.free(self)
         self.ended.set(None)
 
     def _check_attach(self) -> None:
@@ -164,10 +167,20 @@ class Session:
         self.keep(link, 0)
         del self.links[link]
         del self.pool.links[link.pointer]
-        link.endpoint.free()
         if not self.links and self.is_open:
             self.endpoint.close()
             self.pool.wake()
+
+    def free(self, link: Link) -> None:
+        """Freeing settles what is left with no outcome, for which RabbitMQ ends the session."""
+        abandoned, link.abandoned = link.abandoned, []
+        if self.is_open:
+            for delivery in abandoned:
+                native.update(delivery, native.RELEASED)
+                native.settle(delivery)
+            if link.endpoint.unsettled:
+                return  # It goes with the session.
+        link.endpoint.free()
 
     def lose(self, error: BrokerError) -> None:
         links = list(self.links)

@@ -13,12 +13,13 @@ from twisted_stream.amqp.address import DEFAULT_CREDIT, AmqpAddress, Settle
 from twisted_stream.amqp.connection import CLOSE_TIMEOUT, Connection
 from twisted_stream.amqp.connector import Connector
 from twisted_stream.amqp.delivery import Ledger
-from twisted_stream.amqp.dialects.generic import Dialect
+from twisted_stream.amqp.dialects.generic import Dialect, Source
+from twisted_stream.amqp.errors import Occupied
 from twisted_stream.amqp.intake import Arrival, Intake
 from twisted_stream.amqp.links import Link
 from twisted_stream.amqp.probation import Standing
 from twisted_stream.amqp.pulse import Pulse
-from twisted_stream.errors import BrokerError, ServiceStopped, StreamError
+from twisted_stream.errors import BrokerError, Refused, ServiceStopped, StreamError, Unavailable
 from twisted_stream.interfaces import Capabilities, IRecipient, ISubscription
 from twisted_stream.plumbing.logs import FaultLog
 from twisted_stream.plumbing.waiting import Latch, Timer, within
@@ -58,6 +59,8 @@ class AmqpSubscription:
         self._link: Link | None = None
         self._attaching: Deferred[None] | None = None
         self._problem: str | None = None
+        self._stands_by = False
+        """Another consumer has the queue, and this one takes over when that leaves."""
         self._drained: Latch[None] | None = None
         self._takes_all_back = self._has_granted = False
         self._pulse: Pulse | None = None
@@ -70,7 +73,12 @@ class AmqpSubscription:
     def open(self) -> Deferred[Capabilities]:
         self._connector.probation.members.add(self._standing)
         self._attaching = self._connector.run(self._attach, on_error=self._failed)
-        return self._attaching.addCallback(lambda _: self.capabilities)
+        return self._attaching.addCallback(self._opened)
+
+    def _opened(self, _: None) -> Capabilities:
+        if self._stands_by:
+            self._keep_attaching()
+        return self.capabilities
 
     def resume(self) -> None:
         self._ledger.is_taking = True
@@ -125,6 +133,8 @@ class AmqpSubscription:
         if self._drained is not None:
             self._drained.set(None)
         link, self._link = self._link, None
+        if link is not None:
+            link.abandoned += self._ledger.pointers()
         self._ledger.forget()
         self._connector.probation.members.discard(self._standing)
         if link is None:
@@ -137,6 +147,9 @@ class AmqpSubscription:
     def problem(self) -> str | None:
         if self._link is not None:
             return (self._pulse and self._pulse.problem()) or self._paging_stall(self._link)
+        if self._stands_by:
+            # It is ready, or a rolling deploy would never stop the replica that has the queue.
+            return self._connector.problem()
         return self._connector.problem() or self._problem or "attaching"
 
     def _paging_stall(self, link: Link) -> str | None:
@@ -166,14 +179,21 @@ class AmqpSubscription:
         link = connection.new_link(source.terminus, receiver=True)
         if self._at_most_once:
             link.endpoint.snd_settle_mode = proton.Link.SND_SETTLED
-        await connection.attach(link)
-        found = await dialect.capabilities(address, source, link)
-        if known is not None and replace(known, backlog=found.backlog) != found:
-            try:
+        try:
+            await connection.attach(link)
+            found = await dialect.capabilities(address, source)
+            if not link.alive:
+                raise Unavailable("the link was detached at once")
+            if known is not None and replace(known, backlog=found.backlog) != found:
                 self._consumer.adapt(found)
-            except BaseException:
-                link.close()
+        except Occupied as error:
+            if known is not None:
                 raise
+            await self._stand_by(dialect, source, error)
+            return
+        except BaseException:
+            link.close()
+            raise
         self.capabilities, self._void_credit = found, 0
         self._takes_all_back = source.queues_returns and self._consumer.ordered
         self._has_granted = False
@@ -185,14 +205,31 @@ class AmqpSubscription:
         self._connection, self._link = connection, link
         if self._problem is not None:
             self._log.info('{subscriber}: attached to "{source}"')
-        self._problem = None
+        self._problem, self._stands_by = None, False
         self.refill()
+
+    async def _stand_by(self, dialect: Dialect, source: Source, error: Occupied) -> None:
+        if self._address.visit == "read":
+            raise Refused(f"{error}; stop a consumer of this queue first")
+        self.capabilities = await dialect.capabilities(self._address, source)
+        self._failed(error)
 
     def _receive(self) -> None:
         assert self._link is not None
         link = self._link
         was_held_up = self._intake.is_held_up
         self._intake.read()
+        if self._ledger.unsettled and (taken := self._ledger.taken_back()):
+            self._log.warn(
+                '{subscriber}: the broker took back {count} deliveries from "{source}" that were '
+                "unsettled for too long; lower credit, or raise its consumer timeout",
+                count=len(taken),
+            )
+            for delivery in taken:
+                delivery.lost = True
+            self._consumer.lose(taken)
+            self._connection.wake()
+            self.refill()
         if was_held_up and not self._intake.waiting:
             self.refill()
         if self._drained is not None and link.alive and self._is_dry(link):
@@ -231,6 +268,8 @@ class AmqpSubscription:
             self._connection.flush()
 
     def _lost(self, error: BrokerError) -> None:
+        assert self._link is not None
+        self._link.abandoned += self._ledger.pointers()
         self._link = None
         self._stop_reading()
         self._connector.probation.detached(self._standing, self._connection)
@@ -238,19 +277,26 @@ class AmqpSubscription:
         for delivery in lost:
             delivery.lost = True
         self._failed(error)
-        # Now that it has worked once, even a missing queue may come back.
-        self._attaching = self._connector.run(
-            self._reattach, on_error=self._failed, passing=StreamError, again=True
-        )
-        self._attaching.addErrback(self._gave_up)
+        self._keep_attaching()
         if self._drained is not None:
             self._drained.set(None)
         if lost:
             self._consumer.lose(lost)
 
+    def _keep_attaching(self) -> None:
+        # Now that it has been found once, even a missing queue may come back.
+        self._attaching = self._connector.run(
+            self._reattach, on_error=self._failed, passing=StreamError, again=True
+        )
+        self._attaching.addErrback(self._gave_up)
+
     def _failed(self, error: Exception) -> None:
+        stood_by, self._stands_by = self._stands_by, isinstance(error, Occupied)
         self._problem = str(error)
-        if self._connector.problem() is None:
+        if self._stands_by:
+            if not stood_by:
+                self._log.info('{subscriber}: "{source}" has all its consumers; standing by')
+        elif self._connector.problem() is None:
             self._log.warn('{subscriber}: cannot read "{source}": {error}', error=str(error))
 
     def _gave_up(self, failure: Failure) -> None:

@@ -47,6 +47,8 @@ class Capabilities:
     """A released message goes to the back; one left unsettled at ``close`` keeps its place."""
     backlog: int | None = None
     """About how many messages were waiting at ``open``, where the broker says."""
+    withholds: str | None = None
+    """Why a reader that settles nothing may be given fewer messages than the queue holds."""
     risks: tuple[str, ...] = ()
     """Each of the source's settings under which the broker could discard a message."""
 

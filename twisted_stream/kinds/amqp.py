@@ -90,6 +90,7 @@ class AmqpKind(BrokerKind):
         "delivery_limit": Whole,
         "batch_wait": Seconds,
         "create": Flag,
+        "selector": Text,
     }
     local_server = _LocalAmqp()
     has_exact_backlog = True
@@ -124,4 +125,19 @@ class AmqpKind(BrokerKind):
             # To RabbitMQ, the end of a delay is a death too.
             if source and not str(source).startswith(DELAY_QUEUES):
                 return source, annotations.get(f"{death}-reason")
+        # Artemis notes it among the properties of what came by CORE or OpenWire.
+        for noted, form in ((annotations, _annotation), (message.headers, _property)):
+            address, queue = noted.get(form("ORIG-ADDRESS")), noted.get(form("ORIG-QUEUE"))
+            if address and queue:
+                reason = "expired" if noted.get(form("ACTUAL-EXPIRY")) else None
+                # The address is as the sender gave it, which may be with the queue.
+                return f"{str(address).partition('::')[0]}::{queue}", reason
         return None
+
+
+def _annotation(name: str) -> str:
+    return f"x-opt-{name}"
+
+
+def _property(name: str) -> str:
+    return f"_AMQ_{name.replace('-', '_')}"

@@ -52,6 +52,11 @@ class FaultLog:
         self._log.emit(level, text, **self._fields, **fields)
 
 
+def caveat(place: str, text: str) -> None:
+    """Tell whoever runs a command what a broker could not vouch for about a place."""
+    Logger("twisted_stream").warn("{caveat}", caveat=text, place=place)
+
+
 def describe(error: BaseException | None) -> str:
     """An exception in one line, even if its own ``__str__`` is broken."""
     try:

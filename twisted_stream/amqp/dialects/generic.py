@@ -8,8 +8,9 @@ import proton
 
 from twisted_stream.amqp.address import AmqpAddress, Settle
 from twisted_stream.amqp.connection import Connection
-from twisted_stream.amqp.links import Link, Terminus
-from twisted_stream.errors import USE_THE_OUTBOX, ConfigError, Refused, Unavailable
+from twisted_stream.amqp.errors import Refusal
+from twisted_stream.amqp.links import Terminus
+from twisted_stream.errors import USE_THE_OUTBOX, ConfigError, Refused
 from twisted_stream.interfaces import Capabilities
 from twisted_stream.plumbing.logs import FaultLog
 from twisted_stream.plumbing.values import seconds
@@ -39,6 +40,8 @@ class Traits:
     """A message of more bytes than this shows no count of its deliveries."""
     expires_returned: bool = False
     """It expires a message that is handed back past its absolute expiry time."""
+    keeps_returns: bool = False
+    """What is handed back stays with its link, out of other consumers' reach, until that ends."""
     paging_size: float = math.inf
     """An address that is paging delivers no more while about this many bytes are unsettled."""
     sends_strings: bool = True
@@ -60,6 +63,7 @@ class Traits:
     """The annotations that it adds or obeys. One that ends in "-" is a prefix."""
     properties: tuple[str, ...] = ()
     """The application properties that it adds or obeys."""
+    refusals: tuple[Refusal, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,7 @@ class Dialect:
 
     def __init__(self, connection: Connection, *, delay_queues: bool) -> None:
         self.connection = connection
+        connection.refusals = self.traits.refusals
         self._log = FaultLog("twisted_stream.amqp", connection.reactor)
         self._offered = set(connection.peer.remote_offered_capabilities or ())
         self._subscriptions: dict[str, tuple[str, str | None]] = {}
@@ -109,6 +114,10 @@ class Dialect:
                 "on this broker each needs a name of its own"
             )
 
+    async def inspect_topic(self, address: AmqpAddress) -> None:
+        """Fail if subscribing would, as far as can be told with nothing created."""
+        self.check_topic(address)
+
     async def source(self, address: AmqpAddress, instance: str, *, wants_dead: bool) -> Source:
         """``instance`` tells this subscription from every other, and outlives a connection.
 
@@ -124,8 +133,8 @@ class Dialect:
     async def target(self, address: AmqpAddress) -> Terminus:
         return Terminus(address.name, _capabilities(address))
 
-    async def capabilities(self, address: AmqpAddress, source: Source, link: Link) -> Capabilities:
-        """What can be done on the link just attached to ``source``. A failure closes the link."""
+    async def capabilities(self, address: AmqpAddress, source: Source) -> Capabilities:
+        """What can be done with a ``source`` that the broker has just shown to exist."""
         known = replace(
             source.capabilities or _LEAST,
             batch_wait=seconds("batch_wait", address.batch_wait),
@@ -133,14 +142,7 @@ class Dialect:
         )
         if address.settle is Settle.AT_MOST_ONCE:
             return replace(known, at_most_once=True, copy_target=None, copy_delay=0)
-        try:
-            found = await self._describe(address, source, known)
-            if not link.alive:
-                raise Unavailable("the link was detached at once")
-        except BaseException:
-            link.close()
-            raise
-        return found
+        return await self._describe(address, source, known)
 
     async def _describe(
         self, address: AmqpAddress, source: Source, known: Capabilities

@@ -109,6 +109,11 @@ class AmqpConnection(Protocol):
                 link.close()
                 self._broker.after_dispatch(self._flush)
 
+    def take_back(self, address: str) -> None:
+        for served in self._served.values():
+            if isinstance(served, Outlet) and served.queue.address == address:
+                served.take_back()
+
     def adjust_credit(self) -> None:
         for served in self._served.values():
             if isinstance(served, Inlet):

@@ -36,6 +36,15 @@ class FaultControls:
             connection.detach_receivers(name)
         self._broker.dispatch()
 
+    def time_out_consumers(self, name: str) -> None:
+        """Take back what is unsettled, as RabbitMQ 4.3 does at its consumer timeout.
+
+        A consumer gets no more until it has answered each of those with `accepted`.
+        """
+        for connection in self._connections:
+            connection.take_back(name)
+        self._broker.dispatch()
+
     def withhold_credit(self, name: str, on: bool = True) -> None:
         """Take back the credit of those who publish to `name`, and grant none while `on`."""
         if on:

@@ -56,7 +56,7 @@ class Inlet:
         self._link = link
         self._broker = broker
         self._address = _permitted_address(attach, broker)
-        self._topic = "topic" in attach.capabilities
+        self._topic = "topic" in attach.capabilities and "::" not in self._address
         if not (self._topic or broker.subscription_at(self._address)):
             broker.queue(self._address)
         self.adjust_credit()
@@ -101,6 +101,7 @@ class Outlet:
         self._temporary = attach.dynamic
         self._tags = count()
         self._unsettled: dict[Delivery, Entry] = {}
+        self._taken_back: set[Delivery] = set()
         selector = _selector(attach)
         self._subscription = self._subscribe(attach, selector)
         self.queue: Queue
@@ -139,7 +140,16 @@ class Outlet:
         return self._broker.subscribe(topic, key, selector, shared)
 
     def has_credit(self) -> bool:
-        return bool(self._link.credit > 0)
+        return bool(self._link.credit > 0) and not self._taken_back
+
+    def take_back(self) -> None:
+        for delivery, entry in self._unsettled.items():
+            delivery.update(Delivery.RELEASED)
+            self._taken_back.add(delivery)
+            self.queue.give_back(entry, failed=False)
+        self._unsettled.clear()
+        self._broker.changed(self.queue)
+        self._broker.after_dispatch(self._flush)
 
     def deliver(self, entry: Entry) -> None:
         delivery = self._link.delivery(str(next(self._tags)))
@@ -158,6 +168,10 @@ class Outlet:
 
     def on_delivery(self, delivery: Delivery) -> None:
         state = delivery.remote_state
+        if delivery in self._taken_back and state == Delivery.ACCEPTED:
+            self._taken_back.remove(delivery)
+            self._broker.changed(self.queue)
+            delivery.settle()
         if delivery not in self._unsettled or not (state in _OUTCOMES or delivery.settled):
             return
         if self._broker.faults.settlements.fires(self.queue.address):

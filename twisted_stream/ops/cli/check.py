@@ -61,6 +61,7 @@ class _Check:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._remarks: list[Finding] = []
+        session.on_caveat = lambda at, text: self._remarks.append(Finding(f'"{at}"', "note", text))
         self._reached: set[str] = set()
         self._created: set[tuple[str, bool, str]] = set()
 
@@ -150,7 +151,9 @@ class _Check:
             return _unreached(place)
         try:
             await self._session.route_to(existing(place))
-        except NotFound:
+        except NotFound as error:
+            if place.address.is_creatable and not place.address.create:
+                return "note", str(error)
             if place.address.is_creatable or place.identity in self._created:
                 return _WILL_BE_CREATED
             raise
@@ -201,7 +204,8 @@ class _Check:
                 return [f"retry copies are denied, so retries wait in the process: {error}"]
             except NotFound:
                 pass
-        return [IN_PLACE] if policy.retries_in_place and policy.source.backlog is not None else []
+        was_opened = policy.source.backlog is not None or policy.source.withholds
+        return [IN_PLACE] if policy.retries_in_place and was_opened else []
 
 
 def _unreached(place: Place) -> Verdict:

@@ -64,6 +64,8 @@ async def peek(session: Session, options: Namespace) -> Exit:
         show(f'{counted(len(found))}{total} in "{place.address.name}"')
     if reader.can.ordered and reader.unseen and len(found) < options.limit:
         remark("a FIFO queue shows at most the first 10 messages of each group")
+    if len(found) < options.limit and (shortfall := reader.shortfall):
+        remark(shortfall)
     return Exit.OK
 
 

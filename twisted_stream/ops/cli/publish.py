@@ -17,7 +17,7 @@ from twisted_stream.interfaces import Outgoing
 from twisted_stream.ops.cli.courier import Courier, HeldBack
 from twisted_stream.ops.cli.json_lines import numbered_lines, text_of
 from twisted_stream.ops.cli.naming import find
-from twisted_stream.ops.cli.session import Session
+from twisted_stream.ops.cli.session import Session, existing
 from twisted_stream.ops.cli.terminal import Exit, counted, remark, show, show_json
 from twisted_stream.runtime.destinations import Place, Route
 
@@ -26,6 +26,8 @@ MAX_LINES_NAMED = 10
 
 async def publish(session: Session, options: Namespace) -> Exit:
     place = find(session, options.destination, options.broker, topic=options.topic or None)
+    if not place.address.create:
+        place = existing(place)
     composer = _Composer(session, place, options)
     if options.payload in (None, "-"):
         with _open(options.file) as file:

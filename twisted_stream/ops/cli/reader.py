@@ -15,6 +15,7 @@ from twisted_stream.interfaces.delivery import ReceivedMessage
 from twisted_stream.message import Message
 from twisted_stream.ops.cli.naming import missing
 from twisted_stream.ops.cli.session import Session, existing
+from twisted_stream.ops.cli.terminal import counted
 from twisted_stream.plumbing.retrying import Retrier
 from twisted_stream.plumbing.waiting import Latch, within
 from twisted_stream.runtime.destinations import Place
@@ -119,6 +120,16 @@ class Reader(Abstainer):
     def unseen(self) -> int:
         """About how many of the messages that were there have not been received."""
         return max(0, (self.can.backlog or 0) - (self.received - self.late))
+
+    @property
+    def shortfall(self) -> str | None:
+        """Once ``take`` has found no more: what the broker may have kept from this pass."""
+        why = self.can.withholds
+        if why is None or self.error or not (self.unseen or self.can.backlog is None):
+            return None
+        if self.can.backlog is None:
+            return f"the queue may hold more than was seen: {why}"
+        return f"{counted(self.unseen)} not seen: another reader may have them; or {why}"
 
     async def take(self, most: int | None, passed_over: int) -> Delivery | None:
         """The next message, or ``None`` at the end. The caller has a use for ``most`` more."""

@@ -104,7 +104,9 @@ class _Redrive:
             raise CancelledError
         if reader.error:
             raise reader.error
-        return Exit.FAILED if self._left["failed"] or self._left["no_source"] else Exit.OK
+        was_withheld = reader.shortfall and reader.unseen and self._chosen != self._options.limit
+        failed = was_withheld or self._left["failed"] or self._left["no_source"]
+        return Exit.FAILED if failed else Exit.OK
 
     async def _prepare(self, target: Place | None) -> None:
         reader, options = self._reader, self._options
@@ -286,6 +288,8 @@ class _Redrive:
                     show(f"{self._left[why]:>9,} left: {words}")
         for error in self._errors:
             remark(error)
-        if fell_short:
+        if reader.shortfall and not was_stopped:
+            remark(reader.shortfall)
+        elif fell_short:
             is_blocked = reader.can.ordered and (dry_run or self._blocked_keys)
             remark(_BEHIND_THE_FIRST if is_blocked else _WITH_ANOTHER_READER)

@@ -9,6 +9,7 @@ from twisted.internet.defer import CancelledError, Deferred, maybeDeferred
 from twisted.logger import globalLogPublisher
 
 from twisted_stream.errors import BrokerError, ConfigError, Unavailable
+from twisted_stream.ops.cli.terminal import remark
 from twisted_stream.ops.config import Config
 from twisted_stream.plumbing.waiting import Latch, within
 from twisted_stream.runtime.destinations import Place, Route
@@ -32,6 +33,8 @@ class Session:
         self.reactor = service.plugin_host.reactor
         self.destinations = service.plugin_host.destinations
         self.confirms = service.plugin_host.confirms
+        self.on_caveat: Callable[[str, str], None] = lambda place, text: remark(text)
+        self._caveats: set[tuple[str, str]] = set()
         self._complaints: dict[str, str] = {}
 
     @asynccontextmanager
@@ -85,6 +88,9 @@ class Session:
         # A sender that keeps trying tells only the log why.
         if "destination" in event and "error" in event:
             self._complaints[str(event["destination"])] = str(event["error"])
+        if "caveat" in event and (said := (event["place"], event["caveat"])) not in self._caveats:
+            self._caveats.add(said)
+            self.on_caveat(*said)
 
 
 async def uninterrupted(work: Coroutine[Any, Any, None]) -> None:

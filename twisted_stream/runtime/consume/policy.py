@@ -246,8 +246,8 @@ def _check_discards(options: Options, source: Capabilities, ordered: bool) -> No
         if is_unkept:
             raise ConfigError(
                 f"max_attempts={cap} would delete messages, since the queue shows no dead-letter "
-                "exchange; set dead_letter to a queue, to BROKER if a policy gives it one, or to "
-                "DISCARD to allow it"
+                "exchange or address; set dead_letter to a queue, to BROKER if a policy gives it "
+                "one, or to DISCARD to allow it"
             )
     is_limited = source.delivery_limit is not None and not source.at_most_once
     if ordered and is_unkept and is_limited and target is not BROKER:

@@ -1,0 +1,139 @@
+"""What a name stands for on Artemis, and what could be lost there, by its management's answers."""
+
+from twisted_stream.amqp.address import AmqpAddress
+from twisted_stream.amqp.dialects.artemis_management import Management, Queue
+from twisted_stream.errors import CREATE_IT, ConfigError, NotFound, Refused
+from twisted_stream.plumbing.logs import printable
+
+USE_TOPIC = 'use topic(), or name one of its queues as "ADDRESS::QUEUE"'
+USE_QUEUE = "use queue()"
+
+
+def subscription_queue(subscription: str) -> str:
+    return f"{subscription}:global"
+
+
+class Survey:
+    """Each method must run within ``Management.inquire``."""
+
+    def __init__(self, management: Management) -> None:
+        self._ask = management
+
+    async def queue_behind(self, source: AmqpAddress) -> Queue | None:
+        ask = self._ask
+        home, _, name = source.name.partition("::")
+        if source.subscription is not None:
+            name = name or subscription_queue(source.subscription)
+        if name:
+            queue = await ask.queue(name)
+            return queue if queue and queue.address == home else None
+        # A receiver gets the address's queue of that name, else any of its queues, else the
+        # queue of that name elsewhere.
+        names = await ask.of_address(home, "queueNames") or []
+        if home in names or not names:
+            return await ask.queue(home)
+        return await ask.queue(names[0]) if len(names) == 1 else None
+
+    async def existing_queue(self, source: AmqpAddress) -> Queue:
+        """The queue that a command means."""
+        queue = await self.queue_behind(source)
+        if queue and (not queue.is_multicast or source.name != queue.address):
+            return queue
+        if queue and source.visit == "read" and queue.name == source.name:
+            return queue
+        await self._check_routing(source)
+        if names := await self._ask.of_address(source.name, "queueNames"):
+            example = printable(f"{source.name}::{names[0]}")
+            raise ConfigError(f'"{source.name}" has several queues; name one, as in "{example}"')
+        raise NotFound(f"{await self._missing(source)}; {CREATE_IT}")
+
+    async def guard_subscription(self, topic: AmqpAddress, subscription: str) -> None:
+        """An attach on other terms would delete the subscription, with all that it holds."""
+        queue = await self._ask.queue(subscription_queue(subscription))
+        if queue and (queue.address, queue.filter) != (topic.name, topic.selector or ""):
+            selector = f"the selector {queue.filter!r}" if queue.filter else "no selector"
+            raise ConfigError(
+                f'subscription="{subscription}" exists on "{printable(queue.address)}" with '
+                f"{selector}, and Artemis would delete it and its messages to make this one; "
+                f'use another name, or empty the queue "{queue.name}" and delete it'
+            )
+
+    async def route(self, target: AmqpAddress) -> str | None:
+        """The name to send to, or ``None`` for a qualified queue that does not exist yet."""
+        ask = self._ask
+        home, _, name = target.name.partition("::")
+        bound = await ask.of_address(home, "bindingNames")
+        if name and name in (bound or ()):
+            return target.name
+        if not (target.is_topic or name) and (target.visit or not bound):
+            queue = await ask.queue(home)
+            if queue and (home in (bound or ()) or not bound):
+                return queue.full_name
+        if bound is not None and not name:
+            await self._check_routing(target)
+        if bound and not name:
+            return home
+        if target.visit:
+            raise await self._missing(target)
+        if name:
+            return None
+        is_empty_queue_address = bound == [] and not target.is_topic
+        if is_empty_queue_address and not (await ask.settings(home)).get("autoCreateQueues", True):
+            raise NotFound("the address has no queue, so Artemis would discard the message")
+        return home
+
+    async def backlog(self, queue: Queue) -> int:
+        counts = ("messageCount", "scheduledCount", "deliveringCount")
+        held, *hidden = [await self._ask.of_queue(queue.name, each) or 0 for each in counts]
+        # A message that could not be converted leaves the last count below zero.
+        return max(0, held - sum(max(0, each) for each in hidden))
+
+    async def dead_end(self, address: str) -> str | None:
+        """Why what is rejected from this address is discarded, if it is."""
+        settings = await self._ask.settings(address)
+        dead = settings.get("deadLetterAddress")
+        lost = "so Artemis discards a message that is rejected or reaches max-delivery-attempts"
+        if not dead:
+            # No settings at all may mean only that this user is not shown them.
+            await self._ask.check_candid()
+            return f'"{address}" has no dead-letter address, {lost}; set dead-letter-address'
+        if settings.get("autoCreateDeadLetterResources"):
+            return None
+        if await self._ask.of_address(dead, "bindingNames"):
+            return None
+        return f'the dead-letter address "{printable(dead)}" has no queue, {lost}; declare one'
+
+    async def address_risks(self, address: str) -> list[str]:
+        settings, risks = await self._ask.settings(address), []
+        if "DROP" in (
+            settings.get("addressFullMessagePolicy"),
+            settings.get("pageFullMessagePolicy"),
+        ):
+            risks.append(f'"{address}" drops new messages once it is full; use PAGE, BLOCK or FAIL')
+        expires = max(settings.get("expiryDelay", -1), settings.get("maxExpiryDelay", -1)) >= 0
+        if expires and not settings.get("expiryAddress"):
+            risks.append(f'"{address}" discards a message that waits too long; set expiry-address')
+        return risks
+
+    async def queue_risks(self, queue: Queue) -> list[str]:
+        ask, name, risks = self._ask, queue.name, await self.address_risks(queue.address)
+        if await ask.of_queue(name, "durable") is False:
+            risks.append("the queue is not durable, so a restart of Artemis empties it")
+        if await ask.of_queue(name, "purgeOnNoConsumers"):
+            risks.append("purge-on-no-consumers empties the queue whenever the service is down")
+        if (await ask.of_queue(name, "ringSize") or 0) > 0:
+            risks.append("ring-size discards the oldest messages of a full queue")
+        return risks
+
+    async def _check_routing(self, address: AmqpAddress) -> None:
+        kinds = await self._ask.of_address(address.name, "routingTypes")
+        if kinds == ["MULTICAST"] and address.routing == "queue":
+            raise Refused(f'"{address.name}" is a multicast address; {USE_TOPIC}')
+        if kinds == ["ANYCAST"] and address.is_topic:
+            raise Refused(f'"{address.name}" is an anycast address; {USE_QUEUE}')
+
+    async def _missing(self, address: AmqpAddress) -> NotFound:
+        await self._ask.check_candid()
+        if address.is_topic:
+            return NotFound(f'the topic "{address.name}" has no subscription')
+        return NotFound(f'the queue "{address.name}" does not exist')
