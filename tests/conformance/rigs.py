@@ -4,6 +4,7 @@ from functools import cached_property
 from uuid import uuid4
 
 from tests.support.artemis import LATEST, NO_AUTO_CREATE, artemis
+from tests.support.classic import classic
 from tests.support.ministack import ministack
 from tests.support.rabbitmq import rabbitmq
 from twisted_stream.amqp import AmqpAddress, AmqpBroker
@@ -79,6 +80,25 @@ class OnArtemis:
 
     def depth(self, queue):
         return self.artemis.depth(queue.name)
+
+
+class OnClassic:
+    replies = True
+    creates_on_use = True
+    schedules = True
+
+    @cached_property
+    def classic(self):
+        return classic(self.schedules)
+
+    def make_broker(self):
+        return AmqpBroker(self.classic.url)
+
+    def make_queue(self, credit=10, **options):
+        return AmqpAddress.queue(new_name(), credit=credit, **options)
+
+    def depth(self, queue):
+        return self.classic.depth(queue.name)
 
 
 class OnSqs:

@@ -3,12 +3,13 @@
 import os
 from functools import partial
 
-from tests.support import artemis, jms, ministack, postgres, rabbitmq
+from tests.support import artemis, classic, jms, ministack, postgres, rabbitmq
 from tests.support.servers import Unavailable
 
 installs = [
     ministack.install,
     postgres.install,
+    classic.install,
     artemis.install,
     partial(artemis.install, artemis.OLDEST),
     jms.install,

@@ -1,10 +1,16 @@
 """All that differs from one broker to another."""
 
 from twisted_stream.amqp.dialects.artemis import Artemis
+from twisted_stream.amqp.dialects.classic import Classic
 from twisted_stream.amqp.dialects.generic import Dialect
 from twisted_stream.amqp.dialects.rabbitmq import RabbitMq
 
-DIALECTS: dict[str, type[Dialect]] = {"rabbitmq": RabbitMq, "artemis": Artemis, "generic": Dialect}
+DIALECTS: dict[str, type[Dialect]] = {
+    "rabbitmq": RabbitMq,
+    "artemis": Artemis,
+    "classic": Classic,
+    "generic": Dialect,
+}
 BY_PRODUCT = {each.traits.product: each for each in DIALECTS.values()}
 PRESUMED = RabbitMq
 """A virtual host is named before the broker says who it is, and only RabbitMQ has them."""
