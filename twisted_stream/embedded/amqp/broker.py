@@ -9,6 +9,7 @@ from typing import Literal
 
 from twisted.internet.interfaces import IReactorTime
 
+from twisted_stream.amqp.dialects.artemis import is_wild
 from twisted_stream.embedded.amqp.faults import Faults
 from twisted_stream.embedded.amqp.queues import Entry, Queue, selects
 from twisted_stream.embedded.amqp.sections import application_properties, delivery_time
@@ -78,6 +79,8 @@ class Broker:
         self._topics: dict[str, dict[Queue, Subscription]] = {}
         self._patterns: dict[str, None] = {}
         self._seen_ids: defaultdict[str, OrderedDict[object, None]] = defaultdict(OrderedDict)
+        self._members: dict[str, deque[Queue]] = {}
+        """The queues that were named ``ADDRESS::QUEUE``. Nothing tells their routing type."""
         self._counter = count(1)
         self._delayed: list[tuple[float, int, Queue, Entry]] = []
         self._timer = Timer(clock, self._ripen)
@@ -85,11 +88,31 @@ class Broker:
         self._flushes: dict[Callable[[], None], None] = {}
 
     def queue(self, address: str) -> Queue:
-        if address not in self._queues:
-            if address.startswith(_TEMPORARY):
-                raise Refusal("amqp:not-found", f"the temporary queue {address!r} is gone")
-            self._queues[address] = Queue(address, self.faults)
-        return self._queues[address]
+        """The queue that a receiver gets, which is made if it is missing."""
+        if found := self._find(address):
+            return found
+        home, _, name = address.partition("::")
+        if address.startswith(_TEMPORARY):
+            raise Refusal("amqp:not-found", f"the temporary queue {address!r} is gone")
+        if is_wild(home):
+            raise Refusal("amqp:not-implemented", f"{address!r}: a wildcard queue is not modelled")
+        if name and name in self._queues:
+            raise Refusal("amqp:not-found", f"the queue {name!r} is not on the address {home!r}")
+        if name in ("", home):
+            queue = self._queues[home] = Queue(home, self.faults)
+        else:
+            queue = self._queues[name] = Queue(address, self.faults)
+            self._members.setdefault(home, deque()).append(queue)
+        return queue
+
+    def _find(self, address: str) -> Queue | None:
+        home, _, name = address.partition("::")
+        if not name:
+            return self._queues.get(home) or next(iter(self._members.get(home, ())), None)
+        if subscription := self.subscription_at(address):
+            return subscription.queue
+        queue = self._queues.get(name)
+        return queue if queue and queue.address.partition("::")[0] == home else None
 
     def temporary_queue(self) -> Queue:
         address = f"{_TEMPORARY}{next(self._counter)}"
@@ -101,7 +124,7 @@ class Broker:
 
     def queues_at(self, address: str, kind: Kind | None = None) -> list[Queue]:
         """The queue of that name, and the queues of the subscriptions to a topic of that name."""
-        own = [self._queues[address]] if address in self._queues and kind != "topic" else []
+        own = [found] if kind != "topic" and (found := self._find(address)) else []
         return own if kind == "queue" else [*own, *self._topics.get(address, ())]
 
     def subscribe(
@@ -121,7 +144,7 @@ class Broker:
             self.unsubscribe(old)
         subscription = Subscription(Queue(topic, self.faults), name, selector, shared)
         self._topics.setdefault(topic, {})[subscription.queue] = subscription
-        if {"*", "#"} & set(topic.split(".")):
+        if is_wild(topic):
             self._patterns[topic] = None
         if name:
             self.named[name] = subscription
@@ -149,10 +172,13 @@ class Broker:
                 s for n in dict.fromkeys(names) for s in self._topics.get(n, {}).values()
             ]
             queues = [each.queue for each in subscriptions if selects(each.selector, encoded)]
+            queues += self._members.get(address, ())
         elif own := self.subscription_at(address):
             queues = [own.queue] if selects(own.selector, encoded) else []
         else:
             queues = [self.queue(address)]
+            if members := self._members.get(address):
+                members.rotate(-1)
         if self.record:
             self.published[address].append(("topic" if topic else "queue", encoded))
         due = delivery_time(encoded)

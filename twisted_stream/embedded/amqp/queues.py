@@ -7,7 +7,7 @@ from itertools import count
 from typing import Protocol
 
 from twisted_stream.embedded.amqp.faults import Faults
-from twisted_stream.embedded.amqp.sections import application_properties, with_failure_counted
+from twisted_stream.embedded.amqp.sections import selectable, with_failure_counted
 from twisted_stream.embedded.amqp.selector import Selector
 
 
@@ -32,7 +32,7 @@ class Consumer(Protocol):
 
 
 def selects(selector: Selector | None, encoded: bytes) -> bool:
-    return selector is None or selector.matches(application_properties(encoded))
+    return selector is None or selector.matches(selectable(encoded))
 
 
 class Queue:

@@ -18,6 +18,12 @@ _CODES = {
     "amqp:application-properties:map": _APPLICATION_PROPERTIES,
 }
 _TTL, _EXPIRY_TIME = (_HEADER, 2), (0x73, 8)
+_JMS_FIELDS = {
+    "JMSPriority": (_HEADER, 1),
+    "JMSType": (0x73, 3),
+    "JMSCorrelationID": (0x73, 5),
+    "JMSXGroupID": (0x73, 10),
+}
 _DELIVERY_COUNT = 4
 _DELIVERY_TIME = "x-opt-delivery-time"
 
@@ -52,6 +58,10 @@ def with_failure_counted(encoded: bytes) -> bytes:
     return encode(_HEADER, fields) + encoded[end:]
 
 
+def is_selectable(name: str) -> bool:
+    return name in _JMS_FIELDS or not name.startswith(("JMS", "AMQ", "m."))
+
+
 def delivery_time(encoded: bytes) -> float | None:
     """When the message may first be delivered, in epoch seconds, if it says."""
     if _DELIVERY_TIME.encode() not in encoded:
@@ -64,6 +74,16 @@ def expires(encoded: bytes) -> bool:
     """Whether the message has a ttl or an absolute-expiry-time."""
     fields = ((_section(encoded, code)[0], at) for code, at in (_TTL, _EXPIRY_TIME))
     return any(isinstance(each, list) and any(each[at : at + 1]) for each, at in fields)
+
+
+def selectable(encoded: bytes) -> dict[str, object]:
+    """What a selector can name: the application properties, and the fields that JMS names."""
+    found: dict[str, object] = {"JMSPriority": 4}
+    for name, (code, at) in _JMS_FIELDS.items():
+        fields = _section(encoded, code)[0]
+        if isinstance(fields, list) and at < len(fields) and fields[at] is not None:
+            found[name] = fields[at]
+    return application_properties(encoded) | found
 
 
 def application_properties(encoded: bytes) -> dict[str, object]:

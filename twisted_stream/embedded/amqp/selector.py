@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from twisted_stream.embedded.amqp.sections import is_selectable
+
 _Expression = Callable[[Mapping[str, object]], object]
 
 _MAX_NESTING = 50
@@ -132,6 +134,8 @@ class _Parser:
             return inner
         if word := self._take("name") or self._take("quoted"):
             name = word.strip('"')
+            if not is_selectable(name):
+                raise self._error(f"the embedded broker does not model {name}")
             return lambda properties: properties.get(name)
         value = self._literal()
         return lambda properties: value
