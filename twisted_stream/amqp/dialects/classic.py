@@ -31,6 +31,7 @@ class Classic(Dialect):
         title="ActiveMQ Classic",
         product="ActiveMQ",
         keeps_returns=True,
+        serves_jms=True,
         properties=(
             *(f"AMQ_SCHEDULED_{each}" for each in ("DELAY", "PERIOD", "REPEAT", "CRON")),
             "scheduledJobId",
