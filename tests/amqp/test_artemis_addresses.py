@@ -5,6 +5,11 @@ from tests.support.artemis import NO_AUTO_CREATE, NO_DEAD_LETTERS, OLDEST, RIGHT
 from tests.support.servers import is_listening
 from twisted_stream import AccessDenied, ConfigError, NotFound, Outcome, Refused
 from twisted_stream.amqp import AmqpAddress, AmqpBroker
+from twisted_stream.headers import DEAD_SOURCE
+
+
+def drop_a(text, ctx):
+    return Outcome.drop() if text == "a" else None
 
 
 class AddressChecks:
@@ -110,6 +115,23 @@ class LatestTests(AddressChecks, ArtemisCase):
         await self.called(probe, 2)
         await self.leaves(probe, queue, 1)
         self.assertEqual(probe.payloads, ["eu", "eu"])
+
+    async def test_dead_letter_leads_back_to_a_subscription_that_has_no_route_for_copies(self):
+        root, humble = self.artemis.name(self), set(RIGHTS) - {"manage"}
+        topic = AmqpAddress.topic(f"{root}.eu")
+        for name, rights in ((topic.name, humble), (f"{root}.*", RIGHTS)):
+            self.addCleanup(self.artemis.delete, name)
+            own, other = (
+                AmqpAddress.topic(name, subscription=self.artemis.name(self)) for _ in "ab"
+            )
+            dead, broker = self.make_queue(), self.as_user(*rights)
+            probe = await self.consume(own, drop_a, broker=broker, dead_letter=dead)
+            neighbour = await self.consume(other)
+            await self.send(topic, "a")
+            [letter] = await self.take(dead, 1)
+            await probe.service.publish(letter.message.headers[DEAD_SOURCE], "b")
+            await self.called(probe, 2)
+            self.assertEqual((probe.payloads, neighbour.payloads), (["a", "b"], ["a"]))
 
     async def test_selector_that_artemis_cannot_parse_is_fatal(self):
         app = app_reading(self.make_queue(selector="region = "))

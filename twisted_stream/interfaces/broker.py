@@ -37,6 +37,8 @@ class Capabilities:
     """Where a copy is known to reach this subscription and no other."""
     copy_delay: float = 0
     """The longest ``delay`` that the broker will keep for such a copy."""
+    origin: str | None = None
+    """The queue that a dead letter names as its source, where there is no ``copy_target``."""
     redrive_target: Address | None = None
     """The source's own dead-letter queue, which stands in for a ``dead_letter``."""
     redrive_after: int | None = None

@@ -126,7 +126,8 @@ class AmqpKind(BrokerKind):
             if source and not str(source).startswith(DELAY_QUEUES):
                 return source, annotations.get(f"{death}-reason")
         # Artemis notes it among the properties of what came by CORE or OpenWire.
-        for noted, form in ((annotations, _annotation), (message.headers, _property)):
+        controls = message.metadata.get("controls", {})
+        for noted, form in ((annotations, _annotation), (controls, _property)):
             address, queue = noted.get(form("ORIG-ADDRESS")), noted.get(form("ORIG-QUEUE"))
             if address and queue:
                 reason = "expired" if noted.get(form("ACTUAL-EXPIRY")) else None

@@ -13,6 +13,7 @@ from twisted_stream.amqp.dialects.artemis_survey import (
     USE_QUEUE,
     USE_TOPIC,
     Survey,
+    is_wild,
     subscription_queue,
 )
 from twisted_stream.amqp.dialects.generic import Dialect, Source, Traits
@@ -167,7 +168,8 @@ class Artemis(Dialect):
         if self._is_plain:
             copy = _presumed_route(address)
         elif address.subscription is not None or not address.is_topic:
-            known = replace(known, withholds=_WITHHOLDS)
+            own = address.subscription and subscription_queue(address.subscription)
+            known = replace(known, withholds=_WITHHOLDS, origin=own and f"{address.name}::{own}")
             if "::" in address.name and not address.is_topic:
                 # The attach has proved that this queue is on this address.
                 copy = AmqpAddress.queue(address.name)
@@ -217,7 +219,3 @@ def _presumed_route(address: AmqpAddress) -> AmqpAddress | None:
     if address.subscription is None:
         return None
     return _route_to(Queue(subscription_queue(address.subscription), address.name))
-
-
-def is_wild(address: str) -> bool:
-    return bool({"*", "#"} & set(address.split(".")))

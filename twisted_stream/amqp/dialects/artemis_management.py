@@ -73,6 +73,9 @@ class Management(Conversation):
         """``None`` if there is no such address."""
         return await self._ask(f"address.{name}", {"_AMQ_Attribute": attribute})
 
+    async def addresses(self) -> list[str]:
+        return await self._ask("broker", {"_AMQ_Attribute": "addressNames"}) or []
+
     async def settings(self, address: str) -> dict[str, Any]:
         """The address settings that the broker's config gives, and not its defaults."""
         question = {"_AMQ_OperationName": "getAddressSettingsAsJSON"}

@@ -1,5 +1,7 @@
 """What a name stands for on Artemis, and what could be lost there, by its management's answers."""
 
+import re
+
 from twisted_stream.amqp.address import AmqpAddress
 from twisted_stream.amqp.dialects.artemis_management import Management, Queue
 from twisted_stream.errors import CREATE_IT, ConfigError, NotFound, Refused
@@ -11,6 +13,10 @@ USE_QUEUE = "use queue()"
 
 def subscription_queue(subscription: str) -> str:
     return f"{subscription}:global"
+
+
+def is_wild(address: str) -> bool:
+    return bool({"*", "#"} & set(address.split(".")))
 
 
 class Survey:
@@ -64,7 +70,7 @@ class Survey:
         home, _, name = target.name.partition("::")
         bound = await ask.of_address(home, "bindingNames")
         if name and name in (bound or ()):
-            return target.name
+            return await self._way_under(home, name) if is_wild(home) else target.name
         if not (target.is_topic or name) and (target.visit or not bound):
             queue = await ask.queue(home)
             if queue and (home in (bound or ()) or not bound):
@@ -124,6 +130,15 @@ class Survey:
         if (await ask.of_queue(name, "ringSize") or 0) > 0:
             risks.append("ring-size discards the oldest messages of a full queue")
         return risks
+
+    async def _way_under(self, pattern: str, queue: str) -> str:
+        """A queue on a wildcard takes messages only by way of an address that matches."""
+        start = re.split("[*#]", pattern)[0].rstrip(".")
+        for address in await self._ask.addresses():
+            is_likely = address.startswith(start) and not is_wild(address)
+            if is_likely and queue in (await self._ask.of_address(address, "bindingNames") or ()):
+                return f"{address}::{queue}"
+        raise NotFound(f'no address matches "{pattern}" at present, so nothing leads to its queue')
 
     async def _check_routing(self, address: AmqpAddress) -> None:
         kinds = await self._ask.of_address(address.name, "routingTypes")

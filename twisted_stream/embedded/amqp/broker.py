@@ -9,7 +9,7 @@ from typing import Literal
 
 from twisted.internet.interfaces import IReactorTime
 
-from twisted_stream.amqp.dialects.artemis import is_wild
+from twisted_stream.amqp.dialects.artemis_survey import is_wild
 from twisted_stream.embedded.amqp.faults import Faults
 from twisted_stream.embedded.amqp.queues import Entry, Queue, selects
 from twisted_stream.embedded.amqp.sections import application_properties, delivery_time

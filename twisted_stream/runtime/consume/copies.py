@@ -36,7 +36,8 @@ class Copier:
         self._longest_delay = source.copy_delay
         # A redrive must reach this subscription alone, so a topic is never named as if a queue.
         origin = source.copy_target or binding.source.address
-        self._origin = headers.TOPIC_SOURCE + origin.name if origin.is_topic else origin.name
+        as_topic = source.origin or headers.TOPIC_SOURCE + origin.name
+        self._origin = as_topic if origin.is_topic else origin.name
         self._now = parts.reactor.seconds
         self._confirms = parts.confirms
         self._log = log
