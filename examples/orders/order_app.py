@@ -1,11 +1,10 @@
 """The order service's messages and handlers."""
 
-import os
 from collections.abc import AsyncIterator
 from typing import Annotated
 
+import order_store
 from msgspec import Meta, Struct
-from order_store import OrderStore
 from twisted.enterprise.adbapi import ConnectionPool
 
 from twisted_stream import App, Context, Router
@@ -28,41 +27,42 @@ class Updated(Struct):
 
 
 ORDERS = AmqpAddress.queue("orders", create=True)
+UPDATES = AmqpAddress.queue("order-updates", create=True)
 
-orders = Router(max_attempts=5, dead_letter="orders-dead", timeout=30)
+orders = Router(max_attempts=5, dead_letter="orders-dead")
 
 
 @orders.subscriber(
     ORDERS,
-    concurrency=8,
+    threads=1,  # SQLite takes one writer at a time
+    # Not the message's id: a client that sends its request again makes a new message.
+    inbox=lambda event: (type(event).__name__, event.order_id),
     ordered=lambda event: event.order_id,
-    reply_to=AmqpAddress.queue("order-updates", create=True),
 )
-async def apply(event: Placed | Cancelled, ctx: Context[OrderStore]) -> Updated:
-    """Apply an order's events in order, and announce its status."""
+def apply(event: Placed | Cancelled, ctx: Context) -> None:
+    """Apply each of an order's events once and in order, and announce its status."""
     if isinstance(event, Placed):
-        status = await ctx.state.place(event.order_id, event.sku, event.quantity)
+        status = order_store.place(ctx.db, event.order_id, event.sku, event.quantity)
     else:
-        status = await ctx.state.cancel(event.order_id)
+        status = order_store.cancel(ctx.db, event.order_id)
     ctx.log.info("order {order!r} is {status}", order=event.order_id, status=status)
-    # Sent for a redelivery too: the first run may have died between the commit and the reply.
-    return Updated(event.order_id, status)
+    # An outbox row: it commits with the change, and is sent afterwards.
+    ctx.publish(UPDATES, Updated(event.order_id, status), key=event.order_id)
 
 
 app = App("orders", version="0.1.0")
 app.include(orders)
 app.publishes(ORDERS, Placed | Cancelled)
+app.publishes(UPDATES, Updated)
 
 
 @app.on_startup
-async def open_store() -> AsyncIterator[OrderStore]:
-    path = os.environ.get("ORDERS_DB", "orders.sqlite")
-    # SQLite takes one writer at a time, so one connection is all that helps.
-    pool = ConnectionPool("sqlite3", path, check_same_thread=False, cp_min=1, cp_max=1)
+async def open_pool() -> AsyncIterator[ConnectionPool]:
+    """The site reads through this pool. The handler has `ctx.db`."""
+    pool = ConnectionPool("sqlite3", order_store.path(), check_same_thread=False, cp_min=1)
     try:
         pool.start()
-        store = OrderStore(pool)
-        await store.prepare()
-        yield store
+        await pool.runWithConnection(order_store.prepare)
+        yield pool
     finally:
         pool.close()

@@ -4,6 +4,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 import msgspec
+import order_store
 from order_app import ORDERS, Cancelled, Placed
 from twisted.internet.defer import Deferred
 from twisted.logger import Logger
@@ -55,7 +56,7 @@ class Orders(Resource):
 
     async def _look_up(self, order_id: str) -> tuple[int, str]:
         await self._service.ready()
-        status = await self._service.state.status(order_id)
+        status = await self._service.state.runWithConnection(order_store.status, order_id)
         return (200, status) if status else (404, "unknown")
 
 
