@@ -1,11 +1,12 @@
 """A publish's options, and what becomes of one that a broker will not simply take."""
 
-from proton import Message
+from proton import Message, symbol
 from twisted.internet.defer import gatherResults
 
 from tests.amqp.cases import ArtemisCase, EmbeddedCase, RabbitCase
-from tests.support.artemis import PAGING
+from tests.support.artemis import NO_AUTO_CREATE
 from twisted_stream import (
+    AccessDenied,
     App,
     ConfigError,
     Outcome,
@@ -142,11 +143,40 @@ class ArtemisTests(OnEitherBroker, ArtemisCase):
         self.assertEqual(self.depth(dead), 5)
 
     async def test_one_key_keeps_its_order_as_paging_starts(self):
-        queue = self.make_queue(PAGING | {"maxReadPageBytes": -1}, credit=256)
+        queue = self.make_queue({"maxSizeMessages": 300}, credit=256)
         texts = [text * 40 for text in numbered(1500)]
         await self.send(queue, *texts, key="k", timeout=60)
         self.assertTrue(self.artemis.attribute(f"address.{queue.name}", "paging"))
         self.assertEqual([call.payload for call in await self.take(queue, 1500)], texts)
+
+    async def test_request_without_the_right_to_a_temporary_queue_is_denied(self):
+        queue, service = self.make_queue(), await self.start(None, self.as_user("send", "consume"))
+        error = await self.failure(service.request(queue, "a", str, timeout=5), AccessDenied)
+        self.assertIn("temporary queue", str(error))
+
+    async def test_reply_to_a_requester_that_has_gone_is_dropped_with_a_warning(self):
+        cases = [(self.as_user("send", "consume"), {}), (self.make_broker(), NO_AUTO_CREATE)]
+        for broker, settings in cases:
+            queue, gone = self.make_queue(), self.artemis.name(self, **settings)
+            temporary = {symbol("x-opt-jms-reply-to"): 2}
+            self.artemis.send(queue.name, [Message("a", reply_to=gone, annotations=temporary)])
+            self.events.clear()
+            probe = await self.consume(queue, lambda text, _: text, broker=broker)
+            await self.until(lambda: "requester cannot be reached" in self.log)
+            await self.leaves(probe, queue, 0)
+            self.assertEqual(probe.attempts, [1])
+            self.assertNotIn(gone, self.artemis.addresses())
+
+    async def test_reply_to_a_bare_name_makes_a_queue_unless_that_is_a_topic(self):
+        maker = self.as_user("send", "consume", "createAddress", "createDurableQueue")
+        for broker in (self.make_broker(), maker):
+            queue, new, topic = self.make_queue(), self.artemis.name(self), self.artemis.topic(self)
+            listener = await self.consume(AmqpAddress.topic(topic))
+            self.artemis.send(queue.name, [Message(name, reply_to=name) for name in (new, topic)])
+            probe = await self.consume(queue, lambda text, _: text, broker=broker)
+            await self.called(listener, 1)
+            await self.leaves(probe, queue, 0)
+            self.assertEqual((await self.take(AmqpAddress.queue(new), 1))[0].payload, new)
 
     def small_queue(self, policy):
         sizes = {"maxSizeBytes": 10_000, "pageSizeBytes": 1000}

@@ -152,3 +152,8 @@ class QualifiedQueue(AmqpAddress):
     """A queue that goes by its own name, and is reached apart from the rest of its address."""
 
     home: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplyAddress(AmqpAddress):
+    """A requester's ``reply-to`` that is not temporary, and of no stated kind."""

@@ -1,5 +1,6 @@
 """Receiving the replies to our requests, and addressing our replies to others'."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ from twisted.internet.defer import Deferred
 from twisted.python.failure import Failure
 
 from twisted_stream.amqp import native
-from twisted_stream.amqp.address import DEFAULT_CREDIT, AmqpAddress
+from twisted_stream.amqp.address import DEFAULT_CREDIT, AmqpAddress, ReplyAddress
 from twisted_stream.amqp.connection import Connection
 from twisted_stream.amqp.connector import Connector
 from twisted_stream.amqp.dialects.generic import Dialect
@@ -21,14 +22,18 @@ from twisted_stream.plumbing.logs import FaultLog
 from twisted_stream.plumbing.waiting import Latch
 
 _OPENWIRE_ID = "__HDR_MESSAGE_ID"
+_BROKER_MADE = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$")
+"""Artemis names a temporary queue by a UUID."""
 
 
 def reply_address(reply_to: str, request: Message) -> AmqpAddress:
     """Artemis takes a bare name that it does not know for a topic, which keeps nothing."""
     kind = request.annotation(REPLY_KIND) if isinstance(request, AmqpMessage) else None
     is_path = reply_to.startswith("/") or "://" in reply_to
-    is_queue = kind == JMS_QUEUE and not is_path
-    return AmqpAddress.queue(reply_to) if is_queue else AmqpAddress.raw(reply_to)
+    if kind == JMS_QUEUE and not is_path:
+        return AmqpAddress.queue(reply_to)
+    is_known = kind is not None or is_path or _BROKER_MADE.search(reply_to)
+    return (AmqpAddress if is_known else ReplyAddress).raw(reply_to)
 
 
 def known_id(request: Message) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from twisted_stream.amqp.address import AmqpAddress, QualifiedQueue
+from twisted_stream.amqp.address import AmqpAddress, QualifiedQueue, ReplyAddress
 from twisted_stream.amqp.connection import CLOSE_TIMEOUT, Connection
 from twisted_stream.amqp.dialects.artemis_management import Management, Queue, Unanswered
 from twisted_stream.amqp.dialects.artemis_survey import (
@@ -121,6 +121,8 @@ class Artemis(Dialect):
         if isinstance(address, QualifiedQueue):
             return Terminus(f"{address.home}::{address.name}")
         is_qualified = "::" in address.name
+        if isinstance(address, ReplyAddress) and not is_qualified:
+            return await self._reply_target(address)
         name: str | None = None if is_qualified else address.name
         if is_qualified or address.routing != "raw":
             name = await self._asking(address, lambda: self._survey.route(address), name)
@@ -128,6 +130,16 @@ class Artemis(Dialect):
             await self._prove(name := address.name)
         # With a capability, what is sent to a queue of the other kind is accepted and lost.
         return Terminus(name) if "::" in name else await super().target(address)
+
+    async def _reply_target(self, address: ReplyAddress) -> Terminus:
+        """An attach to a missing name would make a topic of it, which keeps nothing."""
+        name = address.name
+        exists = await self._asking(address, lambda: self._survey.has_address(name), None)
+        if exists is False:
+            return await self.target(AmqpAddress.queue(name))
+        if exists is None:
+            await self._prove(name)
+        return Terminus(name)
 
     async def _prove(self, name: str) -> None:
         """Unlike a sender, a receiver makes the queue if it may, and fails if that is elsewhere."""

@@ -88,6 +88,12 @@ class Survey:
             raise NotFound("the address has no queue, so Artemis would discard the message")
         return home
 
+    async def has_address(self, name: str) -> bool:
+        if await self._ask.of_address(name, "bindingNames") is not None:
+            return True
+        await self._ask.check_candid()
+        return False
+
     async def backlog(self, queue: Queue) -> int:
         counts = ("messageCount", "scheduledCount", "deliveringCount")
         held, *hidden = [await self._ask.of_queue(queue.name, each) or 0 for each in counts]
