@@ -13,9 +13,12 @@ from twisted.internet.defer import Deferred, FirstError
 from twisted.logger import globalLogBeginner, textFileLogObserver
 
 from tests.torture import conditions, ordeal, soak
+from tests.torture.database import run as database
+from tests.torture.database.crew import FAULTS
 from tests.torture.targets import TARGETS, Artemis, Quorum
 
-PARTS = ("clean", "faults", "soak")
+PARTS = ("database", "clean", "faults", "soak")
+TRANSACTIONS = 100_000
 # For each target: the messages in a run, and how many runs it has of each part.
 RUNS = {
     "classic": (90_000, {"clean": 1, "faults": 1, "soak": 1}),
@@ -70,6 +73,9 @@ def parse():
 
 def plan(options):
     runs = []
+    suits_database = options.conditions is None and set(options.only or ()) <= FAULTS.keys()
+    if suits_database and "database" in options.part and "quorum" in options.broker:
+        runs.append(Run("quorum", "database", set(), options.messages or TRANSACTIONS))
     for target in options.broker:
         messages, counts = RUNS[target]
         for part in options.part:
@@ -111,6 +117,23 @@ async def check_growth(run, folder, options):
     return report
 
 
+async def check_database(run, folder, options):
+    report = await database.run(
+        folder,
+        transactions=run.messages,
+        seed=options.seed,
+        rounds=2 * options.rounds,
+        only=options.only,
+        inbox=not options.plant,
+    )
+    print("   ", "; ".join(" + ".join(wave) for wave in report.waves))
+    print(
+        f"    {report.audit.commits:,} commits, {report.rollbacks:,} rollbacks, "
+        f"{report.repeats:,} repeated deliveries"
+    )
+    return report
+
+
 def figures(found):
     """Those of the columns from "Confirmed" to "Duplicates", over all these findings."""
     ordered = [each.inversions for each in found if each.inversions is not None]
@@ -128,10 +151,11 @@ def figures(found):
 
 async def attempt(reactor, run, folder, options):
     """Returns the run's findings, if it got that far, and its problems."""
-    check = check_growth if run.part == "soak" else check_ledger
+    check = {"soak": check_growth, "database": check_database}.get(run.part, check_ledger)
     work = Deferred.fromCoroutine(check(run, folder, options))
+    slowest = 100 if run.part == "database" else 500  # messages a second
     try:
-        report = await work.addTimeout(240 * options.rounds + run.messages / 500, reactor)
+        report = await work.addTimeout(240 * options.rounds + run.messages / slowest, reactor)
     except Exception as error:
         cause = error.subFailure.value if isinstance(error, FirstError) else error
         return [], [f"it broke off: {cause!r}"]

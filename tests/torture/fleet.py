@@ -31,6 +31,15 @@ def proxies_to(target, first):
     return [Proxy(ports[(first + index) % len(ports)]) for index in range(len(ports))]
 
 
+def twistd(config, app, tables):
+    """Write a config file, and return the arguments with which Python runs it."""
+    lines = [f'app = "{app}"']
+    for name, table in tables.items():
+        lines += [f"[{name}]", *(f"{key} = {json.dumps(v)}" for key, v in table.items())]
+    config.write_text("\n".join(lines))
+    return [*_TWISTD, "ruststream", "--config", str(config)]
+
+
 class Replica:
     """A process that is started again if it dies, as an orchestrator would."""
 
@@ -41,16 +50,13 @@ class Replica:
         self._fleet = fleet
         self._is_wanted = False
         self.log = fleet.folder / f"replica-{number}.log"
-        self._config = fleet.folder / f"replica-{number}.toml"
         target, impatient = fleet.target, fleet.impatient
         settings = target.settings(self.proxies, impatient, is_replica=True)
         tables = {"brokers.main": {"kind": target.kind, **settings}, "names": target.names}
         for subscriber in ("work", "bury", "follow", "measure"):
             tables[f"subscribers.{subscriber}"] = target.tuning(impatient)
-        lines = ['app = "tests.torture.replica:app"']
-        for name, table in tables.items():
-            lines += [f"[{name}]", *(f"{key} = {json.dumps(v)}" for key, v in table.items())]
-        self._config.write_text("\n".join(lines))
+        config = fleet.folder / f"replica-{number}.toml"
+        self._arguments = twistd(config, "tests.torture.replica:app", tables)
 
     async def start(self):
         self._spawn()
@@ -79,8 +85,7 @@ class Replica:
             self._spawn()
 
     def _spawn(self):
-        arguments = [*_TWISTD, "ruststream", "--config", str(self._config)]
-        self.process = python(arguments, self.log, TORTURE=self._fleet.setup)
+        self.process = python(self._arguments, self.log, TORTURE=self._fleet.setup)
         self._is_wanted = True
 
     async def _ready(self):

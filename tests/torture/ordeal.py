@@ -47,7 +47,7 @@ async def run(
     async with opened(target, conditions, folder) as server:
         faults = faults_of(server)
         names = only or [name for name, fault in faults.items() if fault.is_clean or not clean]
-        waves = _combine(list(names) * rounds, faults, random)
+        waves = combine(list(names) * rounds, faults, random)
         fleet = Fleet(server, folder, REPLICAS, impatient=not clean, planted=planted)
         try:
             await fleet.start()
@@ -70,7 +70,7 @@ async def run(
     return Report(findings, waves, under_load, time.monotonic() - began, problems)
 
 
-def _combine(names, faults, random):
+def combine(names, faults, random):
     """Deal the faults into waves, in none of which one comes twice or two need the same thing."""
     random.shuffle(names)
     waves = []
