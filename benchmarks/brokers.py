@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import itertools
 import json
+import os
 import sys
 import time
 from dataclasses import replace
@@ -21,6 +22,7 @@ from tests.support.servers import LOOPBACK, Process, free_port
 from twisted_stream.aws.pointers import SIZE, Pointer
 
 _WINDOW_BYTES = 200_000
+_BLANK_ID = "?" * 32
 
 
 class Amqp:
@@ -50,6 +52,9 @@ class Amqp:
         # Keys and types alternate, while queues fill in turn, as a backlog is delivered in runs.
         in_runs = (encoded[number * len(encoded) // count] for number in range(count))
         messages = itertools.cycle(encoded) if job.keys or job.types else in_runs
+        if job.inbox:
+            blank = _BLANK_ID.encode()
+            messages = (each.replace(blank, os.urandom(16).hex().encode()) for each in messages)
         window = max(_WINDOW_BYTES // len(body), 1)
         with self._sender(job) as (connection, link):
             previous = None
@@ -144,6 +149,7 @@ def _encode(job, queue, key, headers, body):
     message = Message(body, inferred=True, durable=True, content_type="application/json")
     message.address = queue_address(queue) if job.subscriptions > 1 else None
     message.group_id = f"key-{key}" if job.keys else None
+    message.id = _BLANK_ID if job.inbox else None
     message.properties = headers or None
     return bytes(message.encode())
 

@@ -199,6 +199,8 @@ def _cases(broker):
     yield case(
         "redrive", "moving a queue to another", TWICE, trial="redrive", move=True, messages=20_000
     )
+    if amqp:
+        yield from _database_cases(case)
     yield case(
         "latency-low",
         "100 messages a second",
@@ -226,6 +228,34 @@ def _cases(broker):
         peers=("faststream", "repid") if amqp else (),
         role="test",
     )
+
+
+def _database_cases(case):
+    thrice = Target("cpu", "times better", 3)
+    relay = {"role": "relay", "peers": ("txoutbox",)}
+    yield case("relay", "the outbox's relay, from PostgreSQL", thrice, **relay)
+    yield case("relay-keys", "the relay, with 1,000 ordered keys", thrice, keys=1000, **relay)
+    relay |= {"peers": (), "opt_in": True}
+    yield case(
+        "relay-million",
+        "the relay with a million rows waiting; baseline: 50,000",
+        FLAT,
+        messages=1_000_000,
+        baseline={"messages": 50_000},
+        **relay,
+    )
+    yield case(
+        "relay-delayed",
+        "the relay beside a million delayed rows; baseline: none",
+        FLAT,
+        delayed=1_000_000,
+        baseline={"delayed": 0},
+        **relay,
+    )
+    inbox = {"inbox": "ours", "threads": 4, "peers": (), "baseline": {"inbox": "by hand"}}
+    by_hand = "baseline: the same SQL by hand"
+    yield case("inbox", f"the inbox and one insert; {by_hand}", FLAT, **inbox)
+    yield case("inbox-batch", f"the inbox in batches of 100; {by_hand}", FLAT, batch=100, **inbox)
 
 
 CASES = [*_cases("amqp"), *_cases("sqs")]

@@ -8,6 +8,7 @@ from typing import Literal
 import msgspec
 
 VARIABLE = "BENCHMARK_JOB"
+APP = "benchmark"
 REGION = "us-east-1"
 ACCOUNT = "000000000000"
 BUCKET = "payloads"
@@ -32,7 +33,7 @@ class Order:
 @dataclass(frozen=True)
 class Job:
     broker: Literal["amqp", "sqs"]
-    role: Literal["consume", "publish", "test"] = "consume"
+    role: Literal["consume", "publish", "relay", "test"] = "consume"
     size: int = 250
     subscriptions: int = 1
     concurrency: int | None = None
@@ -58,6 +59,9 @@ class Job:
     s3: bool = False
     types: int = 0
     """How many handlers share the subscription, each with its own value of the header `type`."""
+    inbox: Literal["ours", "by hand"] | None = None
+    delayed: int = 0
+    """How many rows lie in the outbox throughout, due in a day."""
     round_trip: float = 0
     timed: bool = False
     """Whether each message's latency is kept."""
@@ -65,6 +69,7 @@ class Job:
     # The harness fills in the rest.
     name: str = ""
     url: str = ""
+    database: str = ""
     ca_file: str | None = None
     control: str = ""
     profile: str | None = None
@@ -82,7 +87,8 @@ class Job:
     @property
     def target(self):
         """The queue that is published, replied or moved to, if any."""
-        return f"{self.name}-out" if self.role == "publish" or self.reply or self.move else None
+        sends = self.role in ("publish", "relay") or self.reply or self.move
+        return f"{self.name}-out" if sends else None
 
     @property
     def topic_arn(self):

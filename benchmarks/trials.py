@@ -11,6 +11,7 @@ from pathlib import Path
 
 from benchmarks import contenders
 from benchmarks.cases import BASELINE, OURS
+from benchmarks.database import Database
 from benchmarks.profiling import Profiler
 from benchmarks.worker import PATIENCE, Failed, Worker, environment
 
@@ -105,12 +106,12 @@ class Entrant:
         self._sent += count
         # Frozen, so that it meets a whole backlog and the filling takes no core from it.
         with worker.frozen():
-            if job.role == "consume":
+            if job.role in ("consume", "relay"):
                 self._fill(count)
             else:
                 worker.tell(produce=count)
             server, began = self._broker.usage(job), time.monotonic()
-        seconds = worker.finish_time() - began
+        seconds = self._finish_time(count) - began
         cpu = self._settle()["cpu"] - before["cpu"]
         sample = _per_message(count, seconds, cpu, server, self._broker.usage(job))
         if job.role == "test":  # it never reaches the server
@@ -165,6 +166,9 @@ class Entrant:
     def _fill(self, count):
         self._broker.fill(self._job, count, contenders.body(self._contender, self._job))
 
+    def _finish_time(self, count):
+        return self._worker.finish_time()
+
     def _settle(self):
         self._broker.await_settlement(self._job)
         after = self._worker.sample()
@@ -206,6 +210,50 @@ class Entrant:
         return max(int(count * min(self._settings.scale, 1)), 1)
 
 
+class DatabaseEntrant(Entrant):
+    """One with a database of its own, in which each message handled must leave one row."""
+
+    _database = None
+
+    def finish(self):
+        try:
+            super().finish()
+            counted = self._database and self.case.job.inbox
+            if counted and (effects := self._database.effects()) != self._sent:
+                raise Failed(f"{self._sent} messages left {effects} rows")
+        finally:
+            database, self._database = self._database, None
+            if database:
+                database.close()
+
+    def _prepare(self):
+        self._database = Database(is_ours=self._contender == OURS)
+        self._job = job = replace(super()._prepare(), database=self._database.url)
+        if job.delayed:
+            self._database.fill(job, self._scaled(job.delayed), delay=24 * 3600)
+        return job
+
+
+class RelayEntrant(DatabaseEntrant):
+    """A relay calls no handler, so its round ends when its table is empty."""
+
+    def start(self):
+        job = self._prepare()
+        self._worker = Worker(contenders.command(self._contender, job), job)
+        self._worker.connect()
+        self._worker.sample()
+        self.round(1)
+
+    def _fill(self, count):
+        self._database.fill(self._job, count)
+
+    def _finish_time(self, count):
+        return self._worker.patiently(self._database.empty_time, PATIENCE + count / 1000)
+
+    def _settle(self):
+        return self._worker.sample()
+
+
 def _children_cpu():
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime
@@ -225,7 +273,9 @@ def _per_message(count, seconds, cpu, server_before, server_after):
 
 def run_case(case, labels, broker, settings):
     """Return each contender's samples, or its error."""
-    entrants = [Entrant(label, case, broker, settings) for label in labels]
+    job = case.job
+    kind = RelayEntrant if job.role == "relay" else DatabaseEntrant if job.inbox else Entrant
+    entrants = [kind(label, case, broker, settings) for label in labels]
     try:
         for entrant in entrants:
             if _step(case, entrant) not in (Entrant.cold, Entrant.redrive):

@@ -47,7 +47,7 @@ class Worker:
         self.process = psutil.Process(self._child.pid)
 
     def connect(self):
-        self._socket, _ = self._patiently(self._listener.accept, PATIENCE)
+        self._socket, _ = self.patiently(self._listener.accept, PATIENCE)
         self._socket.settimeout(_POLL)
 
     def tell(self, **request):
@@ -80,7 +80,7 @@ class Worker:
 
     def _hear(self, key, patience):
         while not (found := [each for each in self._heard if key in each]):
-            data = self._patiently(lambda: self._socket.recv(1 << 20), patience)
+            data = self.patiently(lambda: self._socket.recv(1 << 20), patience)
             if not data:
                 raise self.failure("the worker ended")
             *lines, self._buffer = (self._buffer + data).split(b"\n")
@@ -88,7 +88,8 @@ class Worker:
         self._heard.remove(found[0])
         return found[0]
 
-    def _patiently(self, call, patience):
+    def patiently(self, call, patience):
+        """Repeat a call that times out, for as long as the worker lives."""
         deadline = time.monotonic() + patience
         while self._child.running and time.monotonic() < deadline:
             self.peak_memory = max(self.peak_memory, self.process.memory_info().rss)

@@ -15,7 +15,7 @@ from benchmarks.brokers import Sqs
 from benchmarks.report import Outcome
 from benchmarks.trials import Entrant, Settings
 from benchmarks.worker import Failed
-from tests.support import rabbitmq, servers
+from tests.support import postgres, rabbitmq, servers
 
 
 def folder_for(test):
@@ -57,6 +57,13 @@ class RunTests(SynchronousTestCase):
             rabbitmq.install()
         backlog, _ = self.samples("amqp-backlog", "amqp-reply")
         self.assertEqual(backlog["messages"], 2500)
+
+    def test_the_relay_and_the_inbox_account_for_every_message(self):
+        with servers.needed():
+            rabbitmq.install()
+            postgres.install()
+        samples = self.samples("amqp-relay-keys", "amqp-inbox-batch")
+        self.assertGreater(min(sample["messages"] for sample in samples), 0)
 
     def test_a_pattern_that_matches_nothing_is_refused(self):
         with contextlib.redirect_stderr(io.StringIO()) as printed:

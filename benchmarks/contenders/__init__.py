@@ -19,6 +19,7 @@ TITLES = {
     "taskiq": "taskiq",
     "pika": "pika",
     "boto3": "boto3",
+    "txoutbox": "txoutbox",
 }
 
 _HERE = Path(__file__).resolve().parent
@@ -43,7 +44,8 @@ def command(name, job):
         return [sys.executable, "-m", f"{__name__}.ours_blocking", _write_config(job, None)]
     twistd = [sys.executable, "-c", "from twisted.scripts.twistd import run; run()"]
     options = ["-n", "--pidfile=", *["--reactor=asyncio"] * job.asyncio]
-    return [*twistd, *options, "ruststream", "--config", _write_config(job, "ours:app")]
+    config = _write_config(job, "ours_sql:app" if job.database else "ours:app")
+    return [*twistd, *options, "ruststream", "--config", config]
 
 
 def redrive_command(job):
@@ -69,6 +71,8 @@ def _write_config(job, app):
         broker["payload_bucket"] = BUCKET
     lines = [f'app = "{__name__}.{app}"' if app else "", "[brokers.main]"]
     lines += [f"{key} = {json.dumps(value)}" for key, value in broker.items()]
+    if job.database:
+        lines += ["[database]", f"url = {json.dumps(job.database)}"]
     if job.tracing:
         lines += ["[tracing]", "enabled = true"]
     if job.metrics:
