@@ -48,10 +48,12 @@ def wait_until(condition, describe):
 class Twistd:
     """Runs in a new folder, so that nothing is found through the working directory."""
 
-    def __init__(self, test, config, *options, daemon=False, python=sys.executable, **environ):
+    def __init__(
+        self, test, config, *options, daemon=False, flags=(), python=sys.executable, **environ
+    ):
         self.folder = new_folder(test)
         self.pidfile = self.folder / "twistd.pid"
-        arguments = ["--config", config] if config else []
+        arguments = ["--config", config, *flags] if config else []
         command = [python, *TWISTD, *([] if daemon else ["-n"]), *options, "ruststream", *arguments]
         with open(self.folder / "out", "wb") as out, open(self.folder / "err", "wb") as err:
             self.process = subprocess.Popen(

@@ -31,6 +31,10 @@ class Capabilities:
     """Whether that policy is seen to keep a message, at the limit too. ``None`` if unknown."""
     ordered: bool = False
     """Messages of one key must be handled in order."""
+    pins_keys: bool = False
+    """Each key's messages go to one consumer at a time."""
+    has_one_consumer: bool = False
+    """All messages do."""
     at_most_once: bool = False
     """Deliveries arrive settled."""
     copy_target: Address | None = None

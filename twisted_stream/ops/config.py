@@ -64,6 +64,7 @@ class Config(Table, frozen=True, kw_only=True):
     app: AppName = ""
     """Empty only in a file that a ``Publisher`` reads."""
     shutdown_timeout: Seconds = 25
+    workers: Annotated[int, Meta(ge=1, le=256, description="a whole number from 1 to 256")] = 1
     brokers: dict[str, BrokerTable]
     names: dict[str, str]
     subscribers: dict[str, dict[str, Any]]

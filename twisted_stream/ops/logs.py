@@ -28,7 +28,10 @@ _NOISE = ("Starting factory ", "Stopping factory ", "Scheduling retry ")
 class LineObserver:
     """Calls ``write(level, line)`` for each event at or above the configured level."""
 
-    def __init__(self, config: LogConfig, write: Callable[[str, str], object]) -> None:
+    def __init__(
+        self, config: LogConfig, write: Callable[[str, str], object], worker: int | None = None
+    ) -> None:
+        self._worker = worker
         self._least = _rank(config)
         self._format = _as_json if config.format == "json" else _as_text
         self._write = write
@@ -39,7 +42,7 @@ class LineObserver:
             level = "debug"
         # A print has no level that its author chose, so it is never filtered out.
         if _RANKS[level] >= self._least or event.get("log_namespace") == "stdout":
-            self._write(level, self._format(event, level))
+            self._write(level, self._format(event, level, self._worker))
 
 
 class StdlibLogHandler(logging.Handler):
@@ -72,20 +75,23 @@ def _rank(config: LogConfig) -> int:
     return logging.getLevelNamesMapping()[config.level.upper()]
 
 
-def _as_text(event: LogEvent, level: str) -> str:
-    line = f"{_time(event)} [{event.get('log_namespace', '-')}#{level}] {formatEvent(event)}"
+def _as_text(event: LogEvent, level: str, worker: int | None) -> str:
+    who = f"[worker {worker}] " if worker else ""
+    line = f"{_time(event)} [{event.get('log_namespace', '-')}#{level}] {who}{formatEvent(event)}"
     # Indented, so that no line of an exception's text can pass for an event.
     lines = [line, *_traceback(event).splitlines()]
     return "\n\t".join(each if each.isprintable() else printable(each) for each in lines)
 
 
-def _as_json(event: LogEvent, level: str) -> str:
+def _as_json(event: LogEvent, level: str, worker: int | None) -> str:
     entry: dict[str, object] = {
         "time": _time(event),
         "level": level,
         "namespace": event.get("log_namespace", "-"),
         "message": formatEvent(event),
     }
+    if worker:
+        entry["worker"] = worker
     if traceback := _traceback(event):
         entry["traceback"] = traceback
     # What twisted.python.log's events carry is its own bookkeeping.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from itertools import accumulate
+from typing import Any
 
 from prometheus_client import REGISTRY, CollectorRegistry
 from prometheus_client.core import (
@@ -39,6 +40,13 @@ class Metrics(Collector):
         """The content type and text of these metrics and the process's, as ``accept`` asks."""
         encode, content_type = choose_encoder(accept)
         return content_type, encode(self._registry)
+
+    def snapshot(self) -> list[Any]:
+        """The same as plain values, for a parent to add up."""
+        return [
+            (it.name, it.documentation, it.type, [sample[:3] for sample in it.samples])
+            for it in self._registry.collect()
+        ]
 
     def collect(self) -> Iterator[Metric]:
         yield from self._state()

@@ -49,7 +49,7 @@ def read_keys(
 ) -> dict[str, Any]:
     """The values of the keys that are given. One whose type is a ``Table`` is read as one."""
     with inside(where):
-        for key in raw.keys() & {"app", "shutdown_timeout"} - types.keys():
+        for key in raw.keys() & {"app", "shutdown_timeout", "workers"} - types.keys():
             raise ConfigError(f"{key} belongs at the top of the file, above the first [table]")
         check_names(raw, list(types))
     values = {}

@@ -14,13 +14,14 @@ from twisted.internet.error import ReactorNotRunning
 from twisted.logger import ILogObserver, Logger
 from twisted.python import usage
 from twisted.python.failure import Failure
-from twisted.python.logfile import LogFile
 
 from twisted_stream.errors import ConfigError, StreamError
 from twisted_stream.ops.assembly import build_service
-from twisted_stream.ops.config import Config, load_config
+from twisted_stream.ops.config import load_config
+from twisted_stream.ops.log_sinks import log_writer, logs_to_stdout
 from twisted_stream.ops.logs import LineObserver, capture_stdlib_logging
 from twisted_stream.ops.memory import tune_memory
+from twisted_stream.ops.workers.child import ParentLink
 from twisted_stream.plumbing.logs import printable
 
 DAEMON_PATIENCE = 5
@@ -34,37 +35,57 @@ class Options(usage.Options):
     synopsis = "[twistd options] ruststream --config app.toml"
     longdesc = "Run the app that a config file names, on the brokers that it describes."
     optParameters: ClassVar = [["config", "c", None, "The TOML config file."]]
+    optFlags: ClassVar = [["reload", None, "Restart when a source file or the config changes."]]
 
 
 def makeService(options: Options) -> MultiService:
     from twisted.internet import reactor
 
+    parent = ParentLink.inherited(reactor)
     try:
         if not options["config"]:
             raise ConfigError("name the config file: twistd -n ruststream --config app.toml")
-        return _Process(load_config(options["config"]), options.parent, reactor)
+        return _Process(options, reactor, parent)
     except ConfigError as error:
-        sys.exit(_complaint(error))
+        if parent is None:
+            sys.exit(_complaint(error))
+        parent.fatal(str(error))
+        sys.exit(1)
 
 
 class _Process(MultiService):
-    """Ties the life of the process to that of one ``StreamService``."""
+    """Ties the life of the process to that of one ``StreamService``, or of its workers."""
 
-    def __init__(self, config: Config, twistd: Any, reactor: Any) -> None:
+    def __init__(self, options: Options, reactor: Any, parent: ParentLink | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        config = load_config(options["config"])
+        twistd: Any = options.parent
         self._twistd = twistd
         self._reactor = reactor
+        self._parent = parent
         self._has_failed = self._was_signalled = False
         self._daemon_pipe: int | None = None
         self._observer = None
+        self._kill_workers: Callable[[], None] = lambda: None
+        write = None
         if twistd["logger"] is None:
-            self._observer = LineObserver(config.log, _log_writer(twistd, reactor))
+            write = parent.log if parent else log_writer(twistd, reactor)
+            self._observer = LineObserver(config.log, write, parent.label if parent else None)
             capture_stdlib_logging(config.log)
         # twistd has no way to set an exit code. Registered before the app is imported, this runs
         # after the app's own exit functions.
         atexit.register(self._exit_if_failed)
-        self._service = build_service(config, reactor=reactor, on_fatal=self._fail)
-        self._service.setServiceParent(self)  # type: ignore[no-untyped-call]
+        self._service: Any
+        if parent is not None:
+            self._service = parent.build_service(config, self._fail)
+        elif config.workers > 1 or options["reload"]:
+            from twisted_stream.ops.workers.supervisor import Supervisor
+
+            self._service = Supervisor(reactor, config, options, write, self._fail)
+            self._kill_workers = self._service.kill
+        else:
+            self._service = build_service(config, reactor=reactor, on_fatal=self._fail)
+        self._service.setServiceParent(self)
         _WhenStopped(self._stop_reactor).setServiceParent(self._service)  # type: ignore[no-untyped-call]
 
     def setServiceParent(self, parent: Any) -> None:
@@ -112,6 +133,7 @@ class _Process(MultiService):
             farewell = Thread(target=_log.warn, args=[text], kwargs={"signal": name}, daemon=True)
             farewell.start()
             farewell.join(LAST_WORDS)
+            self._kill_workers()
             os._exit(128 + number)
         self._was_signalled = True
         self._reactor.callFromThread(self._drain, name)
@@ -135,7 +157,9 @@ class _Process(MultiService):
         traceback = {} if bug is None else {"log_failure": Failure(bug)}
         _log.critical("stopping: {error}", error=reason, **traceback)
         self._tell_launcher(f"1 {reason}")
-        if not _logs_to_stdout(self._twistd):
+        if self._parent is not None:
+            self._parent.fatal(reason)
+        if not logs_to_stdout(self._twistd):
             print(_complaint(reason), file=sys.__stderr__, flush=True)
 
     def _exit_if_failed(self) -> None:
@@ -156,60 +180,3 @@ class _WhenStopped(Service):
 
 def _complaint(reason: object) -> str:
     return f"twistd ruststream: {printable(reason)}"
-
-
-def _logs_to_stdout(twistd: Any) -> bool:
-    elsewhere = twistd["logger"] or twistd.get("syslog") or twistd["logfile"] not in (None, "-")
-    return bool(twistd.get("nodaemon", True) and not elsewhere)
-
-
-def _log_writer(twistd: Any, reactor: Any) -> Callable[[str, str], None]:
-    """Writes where twistd's own observer would, which cannot be given another format."""
-    if twistd.get("syslog"):
-        return _syslog_writer(twistd["prefix"])
-    file = _stdout() if _logs_to_stdout(twistd) else _open_log(twistd["logfile"], reactor)
-
-    def write(level: str, line: str) -> None:
-        file.write(f"{line}\n")
-        file.flush()
-
-    return write
-
-
-def _stdout() -> Any:
-    stdout: Any = sys.stdout
-    # A character that the locale lacks must not cost the whole line.
-    stdout.reconfigure(errors="backslashreplace")
-    return stdout
-
-
-def _open_log(path: str | None, reactor: Any) -> Any:
-    if path == "-":
-        raise ConfigError("a daemon cannot log to standard output; add -n, or name a --logfile")
-    path = path or "twistd.log"
-    try:
-        file = LogFile.fromFullPath(path)
-    except OSError as error:
-        raise ConfigError(f"cannot write the log file {path}: {error.strerror}") from None
-    if hasattr(signal, "SIGUSR1"):
-        signal.signal(signal.SIGUSR1, lambda *_: reactor.callFromThread(file.rotate))
-    return file
-
-
-def _syslog_writer(prefix: str) -> Callable[[str, str], None]:
-    import syslog
-
-    priorities = {
-        "debug": syslog.LOG_DEBUG,
-        "info": syslog.LOG_INFO,
-        "warn": syslog.LOG_WARNING,
-        "error": syslog.LOG_ERR,
-        "critical": syslog.LOG_CRIT,
-    }
-    syslog.openlog(prefix)
-
-    def write(level: str, line: str) -> None:
-        for part in line.split("\n"):
-            syslog.syslog(priorities[level], part)
-
-    return write

@@ -11,6 +11,8 @@ from twisted.internet.defer import DeferredLock
 from twisted_stream.codecs import Codec
 from twisted_stream.context import Handled, Middleware, PublishMiddleware
 from twisted_stream.declaration.subscriber import Subscriber
+from twisted_stream.interfaces import Capabilities
+from twisted_stream.runtime.bindings import Binding
 from twisted_stream.runtime.destinations import Destinations
 from twisted_stream.runtime.executors import Executors
 from twisted_stream.runtime.publish.confirms import Confirms
@@ -19,6 +21,7 @@ from twisted_stream.runtime.stats import Stats
 Handler = Callable[..., Any]
 HandlerWrapper = Callable[[Subscriber, Handler], Handler]
 Observer = Callable[[Handled], None]
+SourceCheck = Callable[[Binding, Capabilities], None]
 
 
 class Resource(Protocol):
@@ -64,4 +67,5 @@ class ServiceParts:
     middleware: list[Middleware] = field(default_factory=list)
     publish_middleware: list[PublishMiddleware] = field(default_factory=list)
     handler_wrappers: list[HandlerWrapper] = field(default_factory=list)
+    source_checks: list[SourceCheck] = field(default_factory=list)
     observers: list[Observer] = field(default_factory=list)

@@ -10,7 +10,13 @@ from twisted_stream.runtime.bindings import Binding
 from twisted_stream.runtime.consume.consumer import Consumer
 from twisted_stream.runtime.destinations import Place, Redirect, SenderWrapper
 from twisted_stream.runtime.executors import Executors
-from twisted_stream.runtime.parts import HandlerWrapper, Observer, Resource, ServiceParts
+from twisted_stream.runtime.parts import (
+    HandlerWrapper,
+    Observer,
+    Resource,
+    ServiceParts,
+    SourceCheck,
+)
 from twisted_stream.runtime.stats import Histogram
 from twisted_stream.runtime.watchdog import Watchdog
 
@@ -33,6 +39,8 @@ class Plugin:
     executors: Executors | None = None
     """In place of real threads and the reactor's asyncio loop."""
     resource: Resource | None = None
+    check_source: SourceCheck | None = None
+    """Given a subscriber and its open source, it may raise ``ConfigError``."""
 
 
 class PluginHost:
@@ -101,6 +109,7 @@ class PluginHost:
         parts.handler_wrappers += filter(None, [plugin.wrap_handler])
         parts.destinations.sender_wrappers += filter(None, [plugin.wrap_sender])
         parts.destinations.redirects += filter(None, [plugin.redirect])
+        parts.source_checks += filter(None, [plugin.check_source])
         parts.executors = plugin.executors or parts.executors
         if plugin.resource is not None:
             parts.resources[plugin.name] = plugin.resource

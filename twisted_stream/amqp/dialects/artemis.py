@@ -175,7 +175,7 @@ class Artemis(Dialect):
     async def _describe(
         self, address: AmqpAddress, source: Source, known: Capabilities
     ) -> Capabilities:
-        known = replace(known, keeps_rejected=True, release_reorders=True)
+        known = replace(known, keeps_rejected=True, release_reorders=True, pins_keys=True)
         copy: Address | None = None
         if self._is_plain:
             copy = _presumed_route(address)

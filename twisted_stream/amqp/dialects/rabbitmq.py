@@ -80,6 +80,7 @@ class RabbitMq(Dialect):
             copy_delay=LONGEST if self._delays and not is_temporary else 0,
             delivery_limit=limit,
             release_reorders=is_quorum,
+            has_one_consumer=bool(queue.arguments.get("x-single-active-consumer", not is_known)),
             backlog=queue.backlog,
             risks=tuple(queue.risks(limit)) if is_known and not is_temporary else (),
         )

@@ -97,6 +97,8 @@ class Consumer(Service):
         for binding in self.bindings:
             with _blaming(binding):
                 Policy.of(binding.subscriber.options, found)
+                for check in parts.source_checks:
+                    check(binding, found)
         with _blaming(self.bindings[0]):
             self._pipeline = Pipeline(
                 parts, self.bindings, found, self._progressed, self._hold_intake

@@ -1,0 +1,1 @@
+"""Several processes under one ``twistd``, and restarting one when its code changes."""
