@@ -19,7 +19,7 @@ from tests.aws.scripted import KEYS, Front, refuse, say_nothing, stall_mid_body
 from tests.support.certs import Authority
 from tests.support.waiting import eventually
 from twisted_stream import AccessDenied, ConfigError, Unavailable
-from twisted_stream.aws import SqsBroker, transport
+from twisted_stream.aws import SqsBroker, ways
 from twisted_stream.embedded.aws import Account
 from twisted_stream.embedded.memory import MemoryEndpoint
 
@@ -171,7 +171,7 @@ class EndpointTests(ChainCase):
         self.assertIn("local_stack", (await self.call())["QueueUrl"])
 
     async def test_unforeseen_failure_to_set_up_tls_ends_the_start(self):
-        self.patch(transport, "optionsForClientTLS", lambda *_: 1 / 0)
+        self.patch(ways, "optionsForClientTLS", lambda *_: 1 / 0)
         broker = self.start(region="eu-west-1", endpoint_url="https://localhost")
         await self.assertFailure(broker.ready(), ZeroDivisionError)
 

@@ -1,7 +1,5 @@
 """POSTs over one pool of connections, each of which can be aborted at any stage."""
 
-import os
-import ssl
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from urllib.parse import urlsplit
@@ -9,13 +7,10 @@ from urllib.parse import urlsplit
 from twisted.internet.defer import Deferred, DeferredList
 from twisted.internet.interfaces import IStreamClientEndpoint
 from twisted.internet.protocol import Factory
-from twisted.internet.ssl import OpenSSLDefaultPaths, optionsForClientTLS
 from twisted.python.failure import Failure
 
 from twisted_stream.aws.http import Asker, HttpConnection
-from twisted_stream.aws.proxies import TunnelEndpoint, proxy_for
-from twisted_stream.plumbing.hosts import check_host, host_endpoint
-from twisted_stream.plumbing.tls import TlsEndpoint, read_trust_root
+from twisted_stream.aws.ways import Way, way_to
 from twisted_stream.plumbing.waiting import Timer
 
 IDLE_TIMEOUT = 30
@@ -108,53 +103,22 @@ class Transport:
         ca_file: str | None,
         via: IStreamClientEndpoint | None,
     ) -> None:
-        self._reactor = reactor
-        self._ca_file = ca_file
-        self.pools = {url: self._way_to(url, via) for url in set(urls)}
+        self.pools = {
+            url: _pool(reactor, url, way_to(reactor, url, ca_file, via)) for url in set(urls)
+        }
 
     def close(self) -> Deferred[Any]:
         return DeferredList([pool.close() for pool in self.pools.values()])
 
-    def _way_to(self, url: str, via: IStreamClientEndpoint | None) -> Pool:
-        parts = urlsplit(url)
-        host, secure = parts.hostname or "", parts.scheme == "https"
-        port, target = parts.port or (443 if secure else 80), parts.path or "/"
-        proxy = None if via else proxy_for(url)
-        if secure or not (via or proxy):
-            check_host(host, "endpoint_url, AWS_ENDPOINT_URL or the AWS profile")
-        if proxy is None:
-            endpoint = via or host_endpoint(self._reactor, host, port)
-        else:
-            endpoint = host_endpoint(self._reactor, proxy.host, proxy.port)
-            endpoint = self._with_tls(endpoint, proxy.host) if proxy.secure else endpoint
-            if secure:
-                endpoint = TunnelEndpoint(endpoint, proxy, host, port)
-            else:
-                target = f"http://{parts.netloc}{target}"
-        endpoint = self._with_tls(endpoint, host) if secure else endpoint
-        for_proxy = proxy.headers if proxy and not secure else {}
-        start = b"POST %b HTTP/1.1\r\n%b" % (target.encode(), header_lines(for_proxy))
-        return Pool(self._reactor, endpoint, start)
 
-    def _with_tls(self, endpoint: IStreamClientEndpoint, host: str) -> IStreamClientEndpoint:
-        if self._ca_file:
-            trust = read_trust_root(self._ca_file, "ca_file or AWS_CA_BUNDLE")
-        else:
-            trust = _SystemOrBundle()
-        return TlsEndpoint(self._reactor, optionsForClientTLS(host, trust), endpoint)
+def _pool(reactor: Any, url: str, way: Way) -> Pool:
+    parts = urlsplit(url)
+    target = parts.path or "/"
+    if way.is_forwarded:
+        target = f"http://{parts.netloc}{target}"
+    start = b"POST %b HTTP/1.1\r\n%b" % (target.encode(), header_lines(way.headers))
+    return Pool(reactor, way.endpoint, start)
 
 
 def header_lines(headers: Mapping[bytes, Sequence[bytes]]) -> bytes:
     return b"".join([b"%b: %b\r\n" % (name, value) for name, [value] in headers.items()])
-
-
-class _SystemOrBundle(OpenSSLDefaultPaths):
-    """The system's authorities, and where it has none, as in a bare container, botocore's."""
-
-    def _addCACertsToContext(self, context: Any) -> None:
-        super()._addCACertsToContext(context)  # type: ignore[no-untyped-call]
-        system = ssl.get_default_verify_paths()
-        if not (system.cafile or (system.capath and os.listdir(system.capath))):
-            from botocore.httpsession import get_cert_path
-
-            context.load_verify_locations(get_cert_path(True))

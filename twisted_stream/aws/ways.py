@@ -6,13 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from twisted.internet.endpoints import wrapClientTLS
 from twisted.internet.interfaces import IStreamClientEndpoint
 from twisted.internet.ssl import OpenSSLDefaultPaths, optionsForClientTLS
 
 from twisted_stream.aws.proxies import TunnelEndpoint, proxy_for
 from twisted_stream.plumbing.hosts import check_host, host_endpoint
-from twisted_stream.plumbing.tls import read_trust_root
+from twisted_stream.plumbing.tls import TlsEndpoint, read_trust_root
 
 
 class Way(NamedTuple):
@@ -35,18 +34,18 @@ def way_to(reactor: Any, url: str, ca_file: str | None, via: IStreamClientEndpoi
         endpoint = via or host_endpoint(reactor, host, port)
     else:
         endpoint = host_endpoint(reactor, proxy.host, proxy.port)
-        endpoint = _with_tls(endpoint, proxy.host, ca_file) if proxy.secure else endpoint
+        endpoint = _with_tls(reactor, endpoint, proxy.host, ca_file) if proxy.secure else endpoint
         if not secure:
             return Way(endpoint, True, proxy.headers)
         endpoint = TunnelEndpoint(endpoint, proxy, host, port)
-    return Way(_with_tls(endpoint, host, ca_file) if secure else endpoint, False, {})
+    return Way(_with_tls(reactor, endpoint, host, ca_file) if secure else endpoint, False, {})
 
 
 def _with_tls(
-    endpoint: IStreamClientEndpoint, host: str, ca_file: str | None
+    reactor: Any, endpoint: IStreamClientEndpoint, host: str, ca_file: str | None
 ) -> IStreamClientEndpoint:
     trust = read_trust_root(ca_file, "ca_file or AWS_CA_BUNDLE") if ca_file else _SystemOrBundle()
-    return wrapClientTLS(optionsForClientTLS(host, trust), endpoint)
+    return TlsEndpoint(reactor, optionsForClientTLS(host, trust), endpoint)
 
 
 class _SystemOrBundle(OpenSSLDefaultPaths):
