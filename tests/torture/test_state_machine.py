@@ -338,3 +338,10 @@ class ReplayTests(SynchronousTestCase):
         machine.finish_a_call(0, [Outcome.drop(), Outcome.retry()], publishes=False)
         machine.recover()
         self.assertEqual(machine.breaches, [])
+
+    def test_a_stop_hands_back_the_head_of_a_batch_that_lost_a_message(self):
+        machine = self.running_batch()
+        machine.broker.lose(machine.broker.held[1:2])
+        machine.stop()
+        machine.finish_a_call(0, [Outcome.retry()], publishes=False)
+        self.assertEqual(machine.broker.held, [])

@@ -188,7 +188,8 @@ class KeyedLine:
             # A rerun would pass the lost one. Giving the wait up hands the head back.
             head.due = 0
             waited.cancel()
-            self._pass_over(lane, behind)
+            # In a stop there was no wait to give up.
+            self._pass_over(lane, [head, *behind] if await waited is Step.RERUN else behind)
             return
         again = [head, *behind]
         forget_payloads(again)
