@@ -1,5 +1,7 @@
 """Topics and durable subscriptions."""
 
+from types import SimpleNamespace
+
 from proton import Message
 
 from tests.amqp.cases import EmbeddedCase, RabbitCase, app_reading
@@ -87,12 +89,15 @@ class JmsMappingTests(TopicChecks, EmbeddedCase):
         self.assertEqual((selector.descriptor, selector.value), (0x468C00000004, "region = 'eu'"))
 
     async def test_second_link_of_a_connection_takes_a_numbered_name(self):
-        def again(payload: bytes) -> None:
-            pass
-
-        app = app_reading(self.durable())
-        app.include(again, self.durable())
-        await self.start(app)
+        broker = self.make_broker()
+        await self.consume(self.durable(), broker=broker)
+        idle = SimpleNamespace(
+            name="idle", capacity=1, ordered=False, wants_dead_letter_queue=False, max_attempts=None
+        )
+        idle.adapt = idle.demand = lambda *_: None
+        second = broker.subscribe(self.durable(), idle)
+        self.addCleanup(second.close, 1)
+        await second.open()
         self.assertEqual([a.name for a in self.receivers()], ["billing|global", "billing|global2"])
 
     async def test_stop_detaches_a_durable_link_and_closes_a_plain_one(self):

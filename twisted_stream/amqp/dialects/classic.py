@@ -81,6 +81,7 @@ class Classic(Dialect):
             # Its policy discards a message that is not durable, which nothing shows in advance.
             keeps_rejected=None,
             release_reorders=True,
+            pins_keys=True,
             copy_target=AmqpAddress.queue(address.name) if copies else None,
             copy_delay=math.inf if delays else 0,
         )
