@@ -94,7 +94,7 @@ class JmsMappingTests(TopicChecks, EmbeddedCase):
         idle = SimpleNamespace(
             name="idle", capacity=1, ordered=False, wants_dead_letter_queue=False, max_attempts=None
         )
-        idle.adapt = idle.demand = lambda *_: None
+        idle.adapt = idle.demand = idle.has_room = lambda *_: None
         second = broker.subscribe(self.durable(), idle)
         self.addCleanup(second.close, 1)
         await second.open()
