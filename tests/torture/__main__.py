@@ -19,15 +19,15 @@ from tests.torture.targets import TARGETS, Artemis, Quorum
 
 PARTS = ("database", "clean", "faults", "soak")
 TRANSACTIONS = 100_000
-# For each target: the messages in a run, and how many runs it has of each part.
+# For each target: the messages in a run, and the part that each of its runs belongs to.
 RUNS = {
-    "classic": (90_000, {"clean": 1, "faults": 1, "soak": 1}),
-    "quorum": (70_000, {"clean": 1, "faults": 2}),
-    "cluster": (50_000, {"faults": 1}),
-    "artemis": (90_000, {"clean": 1, "faults": 2}),
-    "backup": (70_000, {"faults": 1}),
-    "standard": (30_000, {"clean": 1, "faults": 1, "soak": 1}),
-    "fifo": (25_000, {"clean": 1, "faults": 1}),
+    "classic": (80_000, ("faults", "clean", "soak")),
+    "quorum": (60_000, ("faults", "faults", "clean", "clean")),
+    "cluster": (50_000, ("faults",)),
+    "artemis": (70_000, ("faults", "faults", "clean", "clean")),
+    "backup": (70_000, ("faults",)),
+    "standard": (35_000, ("faults", "clean", "soak")),
+    "fifo": (25_000, ("faults", "clean")),
 }
 COLUMNS = (
     *("Broker", "Run", "Confirmed", "Lost", "Early retries", "Wrong dead letters"),
@@ -77,16 +77,17 @@ def plan(options):
     if suits_database and "database" in options.part and "quorum" in options.broker:
         runs.append(Run("quorum", "database", set(), options.messages or TRANSACTIONS))
     for target in options.broker:
-        messages, counts = RUNS[target]
-        for part in options.part:
-            count, random = counts.get(part, 0), Random(f"{options.seed} {target} {part}")
-            if part == "soak" or not count:
-                hands = [set()] * count
-            elif options.conditions is None:
-                hands = conditions.deal(TARGETS[target].offers, count, random)
-            else:
-                hands = [set(options.conditions)]
-            runs += [Run(target, part, hand, options.messages or messages) for hand in hands]
+        messages, parts = RUNS[target]
+        ordeals = [part for part in parts if part != "soak"]
+        if options.conditions is None:
+            random = Random(f"{options.seed} {target}")
+            hands = conditions.deal(TARGETS[target].offers, len(ordeals), random)
+            chosen = list(zip(ordeals, hands, strict=True))
+        else:
+            chosen = [(part, set(options.conditions)) for part in dict.fromkeys(ordeals)]
+        chosen += [(part, set()) for part in parts if part == "soak"]
+        size = options.messages or messages
+        runs += [Run(target, part, hand, size) for part, hand in chosen if part in options.part]
     return runs
 
 
@@ -108,8 +109,7 @@ async def check_ledger(run, folder, options):
 
 
 async def check_growth(run, folder, options):
-    sizes = {"messages": run.messages, "reconnects": 20, "addresses": max(run.messages // 10, 8000)}
-    sizes["addresses"] = min(sizes["addresses"], run.messages)
+    sizes = {"messages": run.messages, "reconnects": 40, "addresses": min(run.messages, 8000)}
     report = await soak.run(run.target, folder, seed=options.seed, rounds=4, **sizes)
     print("   ", ", ".join(f"{count} {name}" for name, count in sizes.items()))
     for measure, values in report.samples.items():

@@ -22,10 +22,21 @@ def is_possible(conditions):
 
 
 def deal(offered, runs, random):
-    """A set of conditions for each run: between them as many as can be, and the first has a cap."""
+    """A set of conditions for each run.
+
+    The first has a cap and a default queue. Three runs or more have every condition between them,
+    and one in which only copies keep failing messages from a limit that discards.
+    """
+
+    def is_complete(hand):
+        relies_on_copies = any(
+            NO_CAP in each and READ_ONLY not in each and each & {HIDDEN_POLICY, NO_DEAD_ADDRESS}
+            for each in hand
+        )
+        return relies_on_copies and set().union(*hand) == set(offered)
+
     subsets = (set(c) for size in range(len(offered) + 1) for c in combinations(offered, size))
     possible = list(filter(is_possible, subsets))
-    capped = [each for each in possible if NO_CAP not in each]
-    hands = [[random.choice(capped), *random.choices(possible, k=runs - 1)] for _ in range(200)]
-    # One run's conditions are left to chance, or every seed would give the same.
-    return max(hands, key=lambda hand: runs > 1 and len(set().union(*hand)))
+    plain = [each for each in possible if not each & {NO_CAP, ORDERED, HIDDEN_POLICY}]
+    hands = [[random.choice(plain), *random.choices(possible, k=runs - 1)] for _ in range(500)]
+    return max(hands, key=lambda hand: runs > 2 and is_complete(hand))

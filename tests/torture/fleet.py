@@ -106,15 +106,17 @@ class Fleet:
     """``impatient`` shortens heartbeats and leases, so that a short fault outlasts them.
 
     ``planted`` maps a message's number to the outcome that a bug puts in place of its retry.
+    Without ``backs_off`` a replica reconnects promptly, however often it is cut off.
     """
 
-    def __init__(self, target, folder, size, impatient, planted=None):
+    def __init__(self, target, folder, size, impatient, planted=None, backs_off=True):
         (folder / "waits").mkdir(parents=True)
         self.target = target
         self.folder = folder
         self.impatient = impatient
         self.ledger = Ledger(folder / "ledger")
         setup = {"folder": str(folder), "conditions": sorted(target.conditions)}
+        setup["backs_off"] = backs_off
         self.setup = json.dumps({**setup, "planted": planted, "resident_limit": RESIDENT_LIMIT})
         self.problems = []
         self.replicas = [Replica(self, number) for number in range(size)]

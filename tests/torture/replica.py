@@ -15,12 +15,16 @@ from tests.torture.conditions import NO_CAP, ORDERED, READ_ONLY
 from tests.torture.jobs import DELAYS, Job
 from tests.torture.ledger import DYING, FORWARDED, HANDLED, READY, STOPPED, WAITS, WOKE
 from twisted_stream import App, Backoff, Breaker, Context, Outcome, headers
+from twisted_stream.amqp import probation
 from twisted_stream.amqp.links import Link
 
 SETUP = json.loads(os.environ["TORTURE"])
 FOLDER, CONDITIONS, PLANTED = Path(SETUP["folder"]), SETUP["conditions"], SETUP["planted"]
 OUTAGE = str(FOLDER / "outage")
 CAP = 3
+
+if not SETUP["backs_off"]:
+    probation.HEALTHY_SPELL = 0
 
 app = App("torture")
 

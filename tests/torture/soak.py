@@ -48,7 +48,7 @@ async def run(target, folder, *, messages, reconnects, addresses, seed, rounds=1
     for index in range(addresses):
         everything[index * messages // addresses].fate = "reply"
     async with opened(target, (), folder) as server:
-        fleet = Fleet(server, folder, 1, impatient=True)
+        fleet = Fleet(server, folder, 1, impatient=True, backs_off=False)
         try:
             samples = await _soak(fleet, everything, reconnects, rounds)
         finally:

@@ -1,11 +1,12 @@
 """``make torture`` in brief, and proof that its checks can fail."""
 
+from argparse import Namespace
 from pathlib import Path
-from random import Random
 
 from twisted.trial.unittest import SynchronousTestCase, TestCase
 
-from tests.torture import conditions, ordeal, soak
+from tests.torture import ordeal, soak
+from tests.torture.__main__ import plan
 from tests.torture.conditions import NO_CAP, NO_DEAD_ADDRESS, PAGING
 from tests.torture.ledger import DROPPED, FORWARDED, GROUPS, HANDLED, SPENT, Ledger, Promises
 from tests.torture.targets import TARGETS
@@ -105,12 +106,15 @@ class CheckTests(SynchronousTestCase):
         found = self.findings([1, 2], f"{DROPPED} 1", f"{SPENT} 2", events=[DROPPED])
         self.assertEqual((found.wrongly_dead, found.lost), ([(2, "spent")], []))
 
-    def test_two_runs_have_all_of_a_brokers_conditions_between_them(self):
-        for target in TARGETS.values():
-            for seed in range(20):
-                first, second = conditions.deal(target.offers, 2, Random(seed))
-                self.assertEqual(first | second, set(target.offers))
-                self.assertNotIn(NO_CAP, first)
+    def test_a_default_run_has_a_million_messages_and_every_condition(self):
+        for seed in range(10):
+            options = {"broker": TARGETS, "conditions": None, "messages": None}
+            options |= {"only": None, "part": ["clean", "faults", "soak"]}
+            runs = plan(Namespace(seed=seed, **options))
+            self.assertGreater(sum(run.messages for run in runs) * 0.98, 1_000_000)
+            for name in ("quorum", "artemis"):
+                hands = [run.conditions for run in runs if run.target == name]
+                self.assertEqual(set().union(*hands), set(TARGETS[name].offers))
 
     def test_steady_growth_is_told_from_warming_up(self):
         samples = {"objects": [0, 9000, 9000, 9100], "sockets": [10, 30, 50, 70]}
