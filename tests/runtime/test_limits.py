@@ -7,6 +7,7 @@ from twisted.trial.unittest import SynchronousTestCase
 
 from tests.runtime.kinds import Job, Kit, ids, jobs, on_both_kinds
 from twisted_stream import Breaker, ConfigError, Rate
+from twisted_stream.amqp import Settle
 
 
 class Down(Exception):
@@ -77,6 +78,25 @@ class Rates(Kit):
         t.advance(30)
         self.assert_within(rate)
         self.assertEqual(self.attempts("work"), [1] * 30)
+
+    def test_on_a_shared_source_it_is_reached_though_delays_are_rounded(self):
+        rate = Rate(1, per=10.5)
+        self.mount(self.note("a"), when={"type": "slow"}, rate=rate)
+        self.mount(lambda job: None, name="rest")
+        t = self.start()
+        t.publish_all("jobs", jobs(20), headers={"type": "slow"})
+        t.advance(20 * rate.per)
+        self.assertEqual(len(self.calls), 20)
+        self.assert_within(rate)
+
+    def test_an_undecodable_message_in_an_order_is_not_a_call(self):
+        self.mount(
+            self.note("a"), rate=Rate(1, per=3600), ordered=lambda job: job, dead_letter="dead"
+        )
+        t = self.start()
+        t.publish_all("jobs", [b"{", b"1"])
+        t.advance(1)
+        self.assertEqual(len(self.calls), 1)
 
 
 @on_both_kinds
@@ -157,6 +177,49 @@ class Breakers(Kit):
         self.down = lambda job: False
         t.advance(62)
         self.assertEqual(t.queued("jobs"), [])
+
+
+class AmqpOnlyTests(Kit, SynchronousTestCase):
+    kind = "amqp"
+
+    def test_expired_messages_do_not_use_up_a_breakers_probes(self):
+        def work(job: Job):
+            if job.id >= 0:
+                raise Down
+
+        self.mount(work, breaker=Breaker(after=3, on=Down), concurrency=50)
+        t = self.start(Down)
+        t.publish_all("jobs", [Job(-1)] * 50)
+        t.publish_all("jobs", jobs(50), ttl=60)
+        t.advance(61)
+        t.publish("jobs", Job(-2))
+        t.advance(31)
+        self.assertEqual(self.handled()[-1], -2)
+
+    def test_expired_messages_do_not_use_up_a_rate(self):
+        self.mount(lambda job: None, rate=Rate(1, per=100))
+        t = self.start()
+        t.publish("jobs", 0)
+        t.publish_all("jobs", [1, 2, 3], ttl=99.5)
+        t.publish("jobs", 4)
+        t.advance(101)
+        self.assertEqual([each.payload for each in t.deliveries("jobs")], [0, 4])
+
+    def at_most_once(self, count):
+        source, calls = self.queue("jobs", settle=Settle.AT_MOST_ONCE), []
+        self.mount(calls.append, source, when={"type": "slow"}, rate=Rate(1))
+        self.mount(lambda job: None, source, name="rest")
+        t = self.start()
+        t.publish_all("jobs", jobs(count), headers={"type": "slow"})
+        t.stop()
+        return calls
+
+    def test_a_stop_waits_for_the_rate_of_what_came_at_most_once(self):
+        self.assertEqual(len(self.at_most_once(5)), 5)
+
+    def test_a_stop_tells_of_what_a_rate_kept_back_at_most_once(self):
+        calls = self.at_most_once(40)
+        self.assertTrue(self.logged(f"so {40 - len(calls)} messages that were received at most"))
 
 
 class MistakeTests(SynchronousTestCase):

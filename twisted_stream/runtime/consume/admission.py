@@ -8,6 +8,7 @@ from twisted_stream.plumbing.waiting import Linger, Timer
 from twisted_stream.runtime.consume.dispatch import Dispatcher
 from twisted_stream.runtime.consume.handlers import Handlers
 from twisted_stream.runtime.consume.ordering import KeyedLine, Line
+from twisted_stream.runtime.consume.policy import Unrun
 
 TURN = 0.02
 """Handlers that never wait give the reactor a turn this often, for acks and heartbeats."""
@@ -104,7 +105,9 @@ class Admission:
         self._batch_is_due = False
         self._batch_timer.cancel()
         taken = self._line.take(size)
-        if is_probe:
+        if self.gates is not None and type(taken[0].payload) is Unrun:
+            self.gates.refund()
+        elif is_probe:
             self._probed.add(id(taken[0]))
         elif self._probed:
             self._probed.clear()

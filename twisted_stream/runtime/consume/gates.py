@@ -13,6 +13,7 @@ from twisted_stream.limits import Breaker, Rate
 from twisted_stream.plumbing.logs import describe
 from twisted_stream.plumbing.waiting import Timer
 from twisted_stream.runtime.consume.policy import Excused, Held, Results, Unrun
+from twisted_stream.runtime.consume.settlement import SHORT_WAIT
 from twisted_stream.runtime.parts import ServiceParts
 from twisted_stream.runtime.stats import Stats
 
@@ -39,6 +40,10 @@ class Gate:
         raise NotImplementedError
 
     def note_call(self) -> None:
+        raise NotImplementedError
+
+    def refund(self) -> None:
+        """The call that was just noted will not be made."""
         raise NotImplementedError
 
     def appointment(self) -> float:
@@ -77,7 +82,7 @@ class Limiter(Gate):
         super().__init__(reactor)
         self.per_second = min(rate.count, math.ceil(rate.count / rate.per))
         self._rate = rate
-        self._booked_until = 0.0
+        self._booked_until = self._standby_until = 0.0
         self._calls: deque[float] = deque(maxlen=rate.count)
 
     def wait(self) -> float:
@@ -90,10 +95,18 @@ class Limiter(Gate):
     def note_call(self) -> None:
         self._calls.append(self._now())
 
+    def refund(self) -> None:
+        self._calls.pop()
+
     def appointment(self) -> float:
         # Spaced as the rate allows, or all would come back at once, again and again.
         now: float = self._now()
-        due = max(now + self.wait(), self._booked_until)
+        wait = self.wait()
+        if wait <= SHORT_WAIT and self._standby_until <= now < self._booked_until - wait:
+            # It may be a little early for its own turn, which would otherwise go unused.
+            self._standby_until = now + wait
+            return wait
+        due = max(now + wait, self._booked_until)
         self._booked_until = due + self._rate.per / self._rate.count
         return due - now
 
@@ -118,6 +131,11 @@ class Circuit(Gate):
             self._probes += 1
             self._probed_at = self._now()
             self._next_probe = self._probed_at + PROBES.maximum
+
+    def refund(self) -> None:
+        if self.cause:
+            self._probes -= 1
+            self._next_probe = self._now()
 
     def excuses(self, result: object, subscriber: str) -> bool:
         """Take note of a call's result. Returns whether it failed with the breaker open."""
@@ -181,6 +199,11 @@ class Gates:
                 return False
         self._note_call()
         return True
+
+    def refund(self) -> None:
+        """What ``admit`` has just let through is not for the handler after all."""
+        for gate in self._all:
+            gate.refund()
 
     def admit_or_hold(self) -> Held | None:
         """For a shared subscription, where other handlers' messages must get past."""

@@ -16,7 +16,7 @@ from twisted_stream.runtime.consume.dispatch import Dispatcher
 from twisted_stream.runtime.consume.handlers import Handlers
 from twisted_stream.runtime.consume.ordering import KeyedLine, Line, size_of
 from twisted_stream.runtime.consume.parking import Parking
-from twisted_stream.runtime.consume.policy import Results
+from twisted_stream.runtime.consume.policy import Results, Unrun
 from twisted_stream.runtime.consume.preparation import Preparation
 from twisted_stream.runtime.consume.quarantine import Quarantine
 from twisted_stream.runtime.consume.window import Window
@@ -199,6 +199,8 @@ class Pipeline:
 
     async def cancel_stragglers(self) -> None:
         unhandled = self._dispatcher.in_flight + self._line.runnable + self._line.blocked
+        if not self._ordered:
+            unhandled += self._parking.count
         self._handlers.lead.reporter.cancelled(self._cancel_calls(), unhandled)
         await self._dispatcher.cleaned()
         await within(self._reactor, LAST_COPIES, self._parking.emptied())
@@ -245,6 +247,8 @@ class Pipeline:
         if not expired:
             return taken
         rest = [each for each in taken if (each.expires_at or math.inf) > now]
+        if self._admission.gates and not rest and type(taken[0].payload) is not Unrun:
+            self._admission.gates.refund()
         for delivery in expired:
             self._handlers.of(delivery).settler.expire(delivery)
         self._line.leave_out(expired, rest)

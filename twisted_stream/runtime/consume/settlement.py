@@ -185,7 +185,8 @@ class Settler:
         async def work() -> Step:
             if by_copy and delay > SHORT_WAIT and await requeue(delayed=True):
                 return Step.ACCEPT
-            if delay > SHORT_WAIT or not by_copy:
+            # A stop cuts a wait short to hand the message back, which at most once cannot be done.
+            if (delay > SHORT_WAIT or not by_copy) and not self.policy.source.at_most_once:
                 await self._retrier.pause(due - self._now())
             elif delay:
                 await deferLater(self._parts.reactor, delay)
