@@ -64,7 +64,14 @@ class Pipeline:
             reactor, handlers, source.batch_wait, line, self._dispatcher, self.advance
         )
         self._window = Window(
-            handlers, self._preparation, line, self._admission, self._dispatcher, parking
+            reactor,
+            handlers,
+            self._preparation,
+            line,
+            self._admission,
+            self._dispatcher,
+            parking,
+            on_progress,
         )
         self._trying_route: Deferred[None] | None = None
         self._keeps_arrivals = True
@@ -153,6 +160,10 @@ class Pipeline:
                 reasons[handler.binding.name] = f"the breaker is open: calls fail with {cause}"
             elif self._quarantine.isolation:
                 reasons[handler.binding.name] = "a suspect message runs alone"
+            elif self._ordered and (keys := handler.stats.parked):
+                reasons[handler.binding.name] = f"a waiting message holds up {keys} of its keys"
+            elif hooks := len(self._handlers.running_hooks):
+                reasons[handler.binding.name] = f"{hooks} after_settle hooks count as held"
         return reasons
 
     @property
@@ -278,6 +289,7 @@ class Pipeline:
 
     def _cancel_calls(self) -> int:
         self._admission.close()
+        self._window.close()
         return self._dispatcher.cancel_all()
 
     def _halt(self, error: Exception) -> None:
