@@ -5,9 +5,9 @@ import gzip
 from twisted.internet.defer import Deferred
 
 from tests.runtime.kinds import Job, Kit, ids, jobs, on_both_kinds
-from twisted_stream import Context, Json, Outcome, Quarantined, Unavailable
+from twisted_stream import Breaker, Context, Json, Outcome, Quarantined, Unavailable
 from twisted_stream.aws import SqsQueue
-from twisted_stream.headers import DEAD_REASON
+from twisted_stream.headers import CRASHES, DEAD_REASON
 from twisted_stream.runtime.consume import preparation, window
 from twisted_stream.runtime.publish import confirms
 
@@ -155,9 +155,72 @@ class Suspects(Kit):
             (ids(t.queued("dead")), t.queued("other-dead"), t.queued("other")), ([2], [], [])
         )
 
+    def test_a_paused_subscriber_does_not_hold_up_anothers_suspect(self):
+        calls = {
+            name: self.hold(name, name=name, max_attempts=1, dead_letter="dead") for name in "ab"
+        }
+        t = self.start()
+        for name in "ab":
+            t.publish(name, Job(1))
+        while not self.logged("runs alone"):
+            t.crash()
+            t.advance(100)
+            for each in calls.values():
+                each.clear()
+            t.restart()
+            t.advance(25)
+        first, second = sorted(calls, key=lambda name: not calls[name])
+        self.assertEqual((len(calls[first]), len(calls[second])), (1, 0))
+        t.service.pause(first)
+        calls[first][1].callback(None)
+        t.advance(60)
+        self.assertEqual(len(calls[second]), 1)
+
+    def test_an_open_breaker_does_not_hold_up_anothers_suspect(self):
+        def down(job: Job):
+            raise KeyError
+
+        options = {"max_attempts": 1, "dead_letter": "dead"}
+        self.mount(down, "a", name="a", breaker=Breaker(after=1, on=KeyError), **options)
+        others = self.hold("b", name="b", **options)
+        t = self.start(KeyError)
+        t.publish("a", Job(1))
+        for name in "ab":
+            t.publish(name, Job(2), headers={CRASHES: "2/0"})
+            t.advance(60)
+        self.assertEqual(list(others), [2])
+
 
 @on_both_kinds
 class Bounds(Kit):
+    def test_a_long_redelivered_job_does_not_keep_the_other_slots_idle(self):
+        gates = self.hold(concurrency=8)
+        t = self.start()
+        t.publish_all("jobs", jobs(16))
+        t.crash()
+        t.advance(60)
+        gates.clear()
+        t.restart()
+        t.advance(5)
+        self.assertEqual(len(gates), 1)
+        t.advance(30)
+        self.assertEqual(len(gates), 8)
+
+    def test_the_status_tells_of_a_key_that_is_held_up(self):
+        self.mount(lambda job: Outcome.retry_after(60) if job else None, ordered=lambda job: 0)
+        t = self.start()
+        t.publish_all("jobs", [1, 0])
+        self.assertIn("1 of its keys", t.service.status().holding_back["work"])
+
+    def test_the_status_tells_of_hooks_that_have_not_ended(self):
+        hook = Deferred()
+        self.mount(lambda job: None, after_settle=[lambda _: hook])
+        t = self.start()
+        t.publish("jobs", Job(1))
+        self.assertIn("after_settle", t.service.status().holding_back["work"])
+        hook.callback(None)
+        self.assertEqual(t.service.status().holding_back, {})
+
     def test_a_slow_handler_starts_with_only_what_it_can_run(self):
         gates = self.hold(concurrency=40)
         t = self.start()

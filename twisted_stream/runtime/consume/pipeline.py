@@ -175,9 +175,14 @@ class Pipeline:
         )
 
     @property
-    def is_quiet(self) -> bool:
-        is_busy = self._dispatcher.in_flight or self._line.runnable or self._preparation.count
-        return self._admission.open and not is_busy
+    def is_busy(self) -> bool:
+        waiting = self._line.runnable or self._preparation.count
+        return bool(self._dispatcher.in_flight or (waiting and self._admission.open))
+
+    @property
+    def is_stuck(self) -> bool:
+        gates = self._admission.gates
+        return not self._admission.open or bool(gates and gates.cause and self._line.runnable)
 
     def hold_intake(self, hold: bool) -> Deferred[None]:
         self._window.reset()

@@ -24,8 +24,12 @@ class Ward(Protocol):
     """The subscription, as its quarantine needs it."""
 
     @property
-    def is_quiet(self) -> bool:
-        """Whether calls may start, and none is running or waiting to."""
+    def is_busy(self) -> bool:
+        """Whether a call is running, or waiting to with no pause in its way."""
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether a pause or an open breaker holds calls back, for who knows how long."""
 
     def hold_intake(self, hold: bool) -> Deferred[None]:
         """Fires once no more can arrive."""
@@ -140,14 +144,25 @@ class Quarantine:
 
     async def _run_suspects(self) -> None:
         drained = self._ward.hold_intake(True)
-        async with self._parts.isolation_lock:
-            await drained
-            while self._waiting:
-                await self._quiet()
-                await deferLater(self._parts.reactor, FLUSH_TIME)
-                if self._waiting and self._ward.is_quiet:
-                    self._ward.enter(self._next())
-                    await self._quiet()
+        while True:
+            async with self._parts.isolation_lock:
+                await drained
+                await self._take_turn()
+            # Other subscriptions' suspects have their turns meanwhile.
+            await self._until(lambda: not (self._waiting and self._ward.is_stuck))
+            if not self._waiting:
+                return
+
+    async def _take_turn(self) -> None:
+        ward = self._ward
+        while self._waiting:
+            await self._until(lambda: ward.is_stuck or self._is_quiet())
+            if ward.is_stuck:
+                return
+            await deferLater(self._parts.reactor, FLUSH_TIME)
+            if self._waiting and not (ward.is_stuck or ward.is_busy):
+                ward.enter(self._next())
+                await self._until(self._is_quiet)
 
     def _next(self) -> list[Delivery]:
         """One suspect, or all that stand before the next."""
@@ -159,8 +174,11 @@ class Quarantine:
             taken.append(self._waiting.popleft()[0])
         return taken
 
-    async def _quiet(self) -> None:
-        while self.escapes or not self._ward.is_quiet:
+    def _is_quiet(self) -> bool:
+        return not (self.escapes or self._ward.is_busy)
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
             progress: Latch[None] = Latch()
             self.on_progress = partial(progress.set, None)
             await progress.wait()
