@@ -70,6 +70,12 @@ class Waits(Kit):
         t.publish("jobs", Job(1))
         self.assertEqual(t.queued("dead")[0].headers[DEAD_REASON], "card\\nstolen")
 
+    def test_an_error_with_no_text_gives_its_name_as_the_reason(self):
+        self.mount(lambda job: next(iter(())), max_attempts=1, dead_letter="dead")
+        t = self.start(StopIteration)
+        t.publish("jobs", Job(1))
+        self.assertEqual(t.queued("dead")[0].headers[DEAD_REASON], "StopIteration")
+
 
 @on_both_kinds
 class Suspects(Kit):

@@ -60,7 +60,7 @@ def caveat(place: str, text: str) -> None:
 def describe(error: BaseException | None) -> str:
     """An exception in one line, even if its own ``__str__`` is broken."""
     try:
-        return printable(f"{type(error).__name__}: {error}"[:300])
+        return printable(f"{type(error).__name__}: {error}".removesuffix(": ")[:300])
     except Exception:
         return type(error).__name__
 
