@@ -20,7 +20,8 @@ from twisted_stream.message import Message
 class Capabilities:
     """What an open subscription can do. The runtime fits its policy to this."""
 
-    batch_wait: float
+    batch_wait: float = 0.01
+    """Seconds that a batch may take to fill."""
     delays: bool = False
     """``retry(delay)`` counts the attempt and keeps the delay, so a failure needs no copy."""
     counts_retries: bool = False

@@ -98,7 +98,7 @@ class ToySubscription:
 
     def open(self):
         found = execute(self._store.find, self._source)
-        return found.addCallback(lambda _: kit.Capabilities(batch_wait=0.01, delays=True))
+        return found.addCallback(lambda _: kit.Capabilities(delays=True))
 
     def resume(self):
         self._store.watchers.append(self.refill)
