@@ -216,6 +216,15 @@ class Outboxes:
         t.advance(3)
         self.assertEqual(self.sent(), [1])
 
+    def test_a_destination_that_keeps_failing_does_not_starve_the_rest(self):
+        t = self.start()
+        t.fail_next_publish("slow", times=10**6, error=Unavailable("down"))
+        for number in range(2100):
+            self.outbox.add(t.db, "slow", Order(number), key=str(number) if number % 2 else None)
+        self.add("orders", Order(1))
+        t.advance(7)
+        self.assertEqual(self.sent(), [1])
+
     def test_large_bodies_keep_their_place(self):
         t, sizes = self.start(), [2**20, 10] * 34
         for size in sizes:

@@ -22,6 +22,8 @@ LEAST_READ = WINDOW // 4
 LONGEST_LANE = WINDOW // 4
 STALL = 1
 """Seconds with no room and no confirmation, after which only each key's first row is kept."""
+SILENCE = 5
+"""The same, after which only one row of each destination is."""
 
 _PASSING = (Unavailable, PublishTimeout, ServiceStopped)
 
@@ -30,10 +32,16 @@ class Letter(Outgoing):
     """A row's message."""
 
     seq: int
+    destination: str
     route: Route
     lane: "Lane[Letter] | None" = None
     fault: Exception | None = None
     """Why it cannot be sent. It is set aside only in its turn, to keep its key's order."""
+
+    def withdraw(self) -> None:
+        if self.on_finish is not None:
+            self.on_finish = None
+            self.route.sender.withdraw(self)
 
 
 class Hand:
@@ -44,6 +52,8 @@ class Hand:
         self.letters: dict[int, Letter] = {}
         self.sends_until = 0.0
         """When the lease ends."""
+        self.silent: dict[str, Letter] = {}
+        """Destinations that are passed by, each until its one row in hand has an answer."""
         self._host = host
         self._now = host.reactor.seconds
         self._confirmed = host.confirms.confirmed
@@ -54,7 +64,7 @@ class Hand:
         self._routes: dict[Hashable, Route] = {}
         self._turns: deque[Letter] = deque()
         self._failed: list[Letter] = []
-        self._refused_lanes: list[Lane[Letter]] = []
+        self._stopped_lanes: list[Lane[Letter]] = []
         self._retry = RetryTimer(host.reactor, host.random, self._try_again)
         self._moved_at = self._now()
         self._is_sending = False
@@ -68,12 +78,16 @@ class Hand:
         """Whether a broker has yet to answer for any row."""
         return any(letter.on_finish is not None for letter in self.letters.values())
 
+    def problem(self) -> str | None:
+        names = ", ".join(map(printable, sorted(self.silent)[:3]))
+        return f"the outbox's rows for {names} are not being confirmed" if names else None
+
     def add(self, rows: Iterable[Any]) -> None:
         letters, routes, turns, lanes = self.letters, self._routes, self._turns, self._lanes
         size = 0
         for seq, id, name, address, key, body, content_type, headers, options, _ in rows:
             letter = letters[seq] = Letter(body, content_type)
-            letter.seq = seq
+            letter.seq, letter.destination = seq, name
             letter.headers = {MESSAGE_ID: id}
             size += len(body)
             try:
@@ -100,8 +114,12 @@ class Hand:
             return
         self._is_sending = True
         turns, lanes, finished, now = self._turns, self._lanes, self._finished, self._now
+        silent = self.silent
         while (turns or lanes.ready) and now() < self.sends_until:
             letter = turns.popleft() if turns else lanes.take(1)[0]
+            if silent and silent.get(letter.destination, letter) is not letter:
+                self._leave(letter)
+                continue
             letter.on_finish = finished
             try:
                 if letter.fault is not None:
@@ -113,14 +131,16 @@ class Hand:
 
     def take_changes(self) -> Changes:
         """These must be written before the next read, since their rows are no longer in hand."""
-        for lane in self._refused_lanes:
-            self._put_down(lane)
-            self._lanes.unblock(lane)
-        self._refused_lanes = []
+        self._end_stopped_lanes()
+        for name in [name for name, it in self.silent.items() if it.seq not in self.letters]:
+            del self.silent[name]
+            self._log.info("outbox: {name} answers again", name=printable(name))
         if self.has_room or self.changes.confirmed:
             self._moved_at = self._now()
         if not self.has_room and self._lanes.waiting and self._now() < self.sends_until:
             self._thin_out(0 if self._now() - self._moved_at >= STALL else LONGEST_LANE)
+        if not self.has_room and self._moved_at + SILENCE <= self._now() < self.sends_until:
+            self._pass_by_the_silent()
         changes, self.changes = self.changes, Changes()
         return changes
 
@@ -128,18 +148,17 @@ class Hand:
         if not self.has_room:
             return None
         rows, room = WINDOW - len(self.letters), WINDOW_BYTES - self._bytes
-        return Want(rows, room, list(self.letters), set(self._lanes.by_key))
+        return Want(rows, room, list(self.letters), set(self._lanes.by_key), set(self.silent))
 
     def drop(self) -> None:
         """The rows are another relay's now."""
         for letter in self.letters.values():
-            if letter.on_finish is not None:
-                letter.on_finish = None
-                letter.route.sender.withdraw(letter)
+            letter.withdraw()
             letter.lane = None
         self._retry.cancel()
+        self.silent.clear()
         self.letters, self._bytes, self._lanes = {}, 0, Lanes()
-        self._turns, self._failed, self._refused_lanes = deque(), [], []
+        self._turns, self._failed, self._stopped_lanes = deque(), [], []
         self.changes = Changes(self.changes.confirmed)
 
     def _route(self, where: Hashable, name: str, address: str | None) -> Route:
@@ -178,11 +197,8 @@ class Hand:
             id=printable((letter.headers or {})[MESSAGE_ID]),
             error=describe(error),
         )
-        self._forget(letter)
+        self._stop_at(letter)
         self.changes.refused.append((letter.seq, describe(error)))
-        if letter.lane is not None:
-            # It stays busy, since a read that is under way may bring more of its rows.
-            self._refused_lanes.append(letter.lane)
         self._on_change()
 
     def _try_again(self) -> None:
@@ -198,6 +214,42 @@ class Hand:
         if slow:
             # The rows that are on their way too: a key's held rows have to be its first.
             self.changes.held += [seq for seq, it in self.letters.items() if it.lane in slow]
+
+    def _pass_by_the_silent(self) -> None:
+        """Leave to the table the rows of destinations that confirm nothing, but for one each."""
+        # With every broker away nobody would gain, and held rows are slower to read again.
+        if all(broker.problem() for broker in self._host.destinations.brokers.values()):
+            return
+        sent = [it for it in self.letters.values() if it.on_finish is not None]
+        for letter in sorted(sent + self._failed, key=lambda it: it.seq):
+            if letter.destination not in self.silent:
+                self.silent[letter.destination] = letter
+                self._log.warn(
+                    "outbox: {name} confirms nothing, so its rows wait while others go on",
+                    name=printable(letter.destination),
+                )
+            elif self.silent[letter.destination] is not letter:
+                letter.withdraw()
+                self._leave(letter)
+        self._failed = [letter for letter in self._failed if letter.seq in self.letters]
+        self._end_stopped_lanes()
+
+    def _leave(self, letter: Letter) -> None:
+        self._stop_at(letter)
+        self.changes.held.append(letter.seq)
+
+    def _stop_at(self, letter: Letter) -> None:
+        """Its turn has come and it is not to be sent, so nor is the rest of its key."""
+        self._forget(letter)
+        if letter.lane is not None:
+            # It stays busy, since a read that is under way may bring more of its rows.
+            self._stopped_lanes.append(letter.lane)
+
+    def _end_stopped_lanes(self) -> None:
+        for lane in self._stopped_lanes:
+            self._put_down(lane)
+            self._lanes.unblock(lane)
+        self._stopped_lanes = []
 
     def _put_down(self, lane: Lane[Letter]) -> None:
         for letter in self._lanes.empty([lane]):

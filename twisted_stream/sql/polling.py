@@ -27,8 +27,9 @@ _NEXT_KEY = f"select key from {OUTBOX} where app = ? and {FOLLOWING} and key > {
 _FOLLOWED_KEYS = (
     f"with recursive keys (found) as (select ({_NEXT_KEY.format('?')} limit 1) union all "
     f"select ({_NEXT_KEY.format('found')} limit 1) from keys where found is not null) "
-    f"select found, (select 1 from {OUTBOX} where app = ? and key = found and {REFUSED} limit 1) "
-    f"from keys where found is not null limit {_KEYS_A_ROUND}"
+    f"select found, (select 1 from {OUTBOX} where app = ? and key = found and {REFUSED} limit 1), "
+    f"(select destination from {OUTBOX} where app = ? and key = found and {FOLLOWING} "
+    f"order by {POSITION} limit 1) from keys where found is not null limit {_KEYS_A_ROUND}"
 )
 
 
@@ -39,6 +40,8 @@ class Want(NamedTuple):
     bytes: int
     seqs: list[int]
     keys: Collection[Any]
+    silent: Collection[str] = ()
+    """Destinations whose held rows are to stay in the table."""
 
 
 @dataclass
@@ -62,6 +65,7 @@ class Poller:
         self._app = app
         self._fields = _FIELDS.format(binary=dialect.binary, body=f"cast(body as {dialect.binary})")
         self._swept_to = ""
+        self._keyless_swept_to = 0
 
     def read(self, db: Connection, want: Want, now: float, result: Found) -> None:
         def unheld(state: str, order: str, most: int, *values: Any, lock: str = "") -> list[Any]:
@@ -78,7 +82,8 @@ class Poller:
             return found
 
         dialect, in_hand = self._dialect, self._dialect.listed(want.seqs)
-        rows = self._following(db, want.rows // 2, want.keys, result)
+        rows = self._following(db, want.rows // 2, want, result)
+        rows += self._held_keyless(db, (want.rows - len(rows)) // 2, want, result)
         # A subquery each, since SQLite would not use the index for "or".
         soonest = f"select due_at from {OUTBOX} where app = ? and {DELAYED} and due_at {{}} ?"
         [(is_due, next_due)] = db.read(
@@ -94,17 +99,15 @@ class Poller:
         rows += unheld(READY, POSITION, want.rows - len(rows))
         result.rows = self._with_large_bodies(db, rows, want.bytes, result)
 
-    def _following(
-        self, db: Connection, most: int, busy: Collection[Any], result: Found
-    ) -> list[Any]:
+    def _following(self, db: Connection, most: int, want: Want, result: Found) -> list[Any]:
         """The first held rows of keys that are free to go on. Each round looks at a few keys."""
-        keys = db.read(_FOLLOWED_KEYS, self._app, self._swept_to, self._app, self._app)
+        keys = db.read(_FOLLOWED_KEYS, self._app, self._swept_to, *[self._app] * 3)
         rows: list[Any] = []
-        for key, is_refused in keys:
+        for key, is_refused, destination in keys:
             if len(rows) >= most:
                 break
             self._swept_to = key
-            if not (is_refused or key in busy):
+            if not (is_refused or key in want.keys or destination in want.silent):
                 rows += db.read(
                     f"select {self._fields}, null from {OUTBOX} where app = ? and key = ? "
                     f"and {FOLLOWING} order by {POSITION} "
@@ -116,6 +119,24 @@ class Poller:
                 self._swept_to = ""
         result.more |= bool(rows)
         return rows
+
+    def _held_keyless(self, db: Connection, most: int, want: Want, result: Found) -> list[Any]:
+        """Those left for a silent destination. While there is one, each round looks at a few."""
+        page = db.read(
+            f"select seq, destination from {OUTBOX} where app = ? and key is null and {FOLLOWING} "
+            f"and {POSITION} > ? order by key, {POSITION} limit {most}",
+            *(self._app, self._keyless_swept_to if want.silent else 0),
+        )
+        self._keyless_swept_to = page[-1][0] if page and len(page) == most else 0
+        free = {seq for seq, name in page if name not in want.silent}
+        free.difference_update(want.seqs if free else ())
+        if not free:
+            return []
+        result.more = True
+        return db.read(
+            f"select {self._fields}, null from {OUTBOX} where seq {self._dialect.is_among}",
+            self._dialect.listed(list(free)),
+        )
 
     def _with_large_bodies(
         self, db: Connection, rows: list[Any], room: int, result: Found
@@ -148,7 +169,9 @@ class Poller:
 def hold(db: Connection, seqs: list[int], error: str | None = None) -> None:
     if seqs:
         db.write(
-            f"update {OUTBOX} set held = true, error = ? where seq {db.dialect.is_among}",
+            # An empty key is no key, and held rows with none are looked for by null alone.
+            f"update {OUTBOX} set held = true, error = ?, key = nullif(key, '') "
+            f"where seq {db.dialect.is_among}",
             *(error, db.dialect.listed(seqs)),
         )
 

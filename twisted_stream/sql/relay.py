@@ -85,7 +85,7 @@ class Relay:
     def problem(self) -> str | None:
         waited = 0 if self._began is None else self._now() - self._began
         silence = f"the database has not answered for {waited:.0f} s"
-        return self._error or (silence if waited >= LEASE_TIME else None)
+        return self._error or (silence if waited >= LEASE_TIME else self._hand.problem())
 
     def start(self) -> None:
         _running[self] = self._store.app
