@@ -37,6 +37,7 @@ seeded = settings(
 longs = st.integers(-(2**63), 2**63 - 1)
 bodies = st.binary(max_size=20) | st.binary(min_size=250, max_size=260)
 names = st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1, max_size=10)
+labels = names | st.builds(str.__mul__, st.sampled_from("?aé"), st.integers(1, 260))
 scalars = st.none() | st.booleans() | longs | st.floats(allow_nan=False, allow_infinity=False)
 headers = st.dictionaries(names, scalars | st.text() | bodies | st.uuids(), max_size=6)
 identifiers = names | st.uuids() | st.binary(min_size=1) | st.integers(0, 2**64 - 1)
@@ -91,6 +92,16 @@ class RoundTripTests(SynchronousTestCase):
         self.assertEqual((message.durable, message.creation_time), (True, 1_700_000_000.5))
         if content_type:
             self.assertEqual(message.content_type, content_type)
+
+    @seeded
+    @given(st.lists(st.tuples(labels, st.none() | labels, st.none() | labels), max_size=8))
+    def test_each_message_has_its_own_id_and_key_whatever_came_before(self, messages):
+        encoder = Encoder(Clock(), Random(0))
+        for id, key, content_type in messages:
+            outgoing = Outgoing(b"x", content_type if str(content_type).isascii() else None)
+            outgoing.headers, outgoing.key = {"message-id": id}, key
+            message = decoded(encoder.encode(outgoing))
+            self.assertEqual((message.id, message.group_id, bytes(message.body)), (id, key, b"x"))
 
     @seeded
     @given(st.text())

@@ -33,7 +33,7 @@ from twisted_stream.headers import (
     RETRY_COUNT,
 )
 from twisted_stream.interfaces import Outgoing
-from twisted_stream.plumbing.ids import ID_SIZE, Ids
+from twisted_stream.plumbing.ids import Ids
 
 _TEXT_FIELDS = (
     (CONTENT_TYPE, "content_type"),
@@ -41,7 +41,7 @@ _TEXT_FIELDS = (
     (REPLY_TO, "reply_to"),
     (PARTITION_KEY, "group_id"),
 )
-_MAX_TEMPLATES = 64
+_MAX_TEMPLATES = 256
 _LONGEST_TTL = (2**32 - 1) / 1000
 
 
@@ -60,7 +60,7 @@ class Encoder:
         self._ids = Ids(random)
         self._envelope = Envelope()
         self._topic: str | None = None
-        self._templates: dict[str | None, tuple[bytes, bytes, bytes]] = {}
+        self._templates: dict[object, tuple[bytes, ...]] = {}
 
     def for_topic(self, name: str) -> Self:
         """One whose messages name the topic, which Artemis does not tell a wildcard's reader."""
@@ -72,7 +72,7 @@ class Encoder:
         self, message: Outgoing, delay: Annotations | None = None, lean: bool = False
     ) -> bytes:
         """Raises ``Refused`` for what AMQP cannot carry. A ``lean`` copy notes no address."""
-        origin, headers = message.origin, message.headers
+        origin, headers, key = message.origin, message.headers, message.key
         if origin is not None and not (isinstance(origin, AmqpMessage) and origin.body_at >= 0):
             origin = None
         if origin is not None:
@@ -85,7 +85,7 @@ class Encoder:
                 origin
                 or (headers and not _is_only_an_id(headers))
                 or message.optional_headers
-                or message.key
+                or (key and not _is_short_text(key))
                 or message.dedup_id
                 or message.priority is not None
                 or message.ttl
@@ -93,15 +93,21 @@ class Encoder:
                 or delay
             ):
                 return b"".join((self._envelope_for(message, origin, delay, lean), frame, body))
-            content_type = message.content_type
-            before_id, before_time, rest = self._templates.get(content_type) or self._template(
-                content_type
-            )
+            shape: object
+            if headers or key:
+                own_id = headers[MESSAGE_ID].encode() if headers else next(self._ids.source)
+                group = key.encode() if key else b""
+                shape = (message.content_type, len(own_id), len(group))
+            else:
+                own_id, group, shape = next(self._ids.source), b"", message.content_type
+            if (template := self._templates.get(shape)) is None:
+                template = self._template(message.content_type, len(own_id), len(group))
+                self._templates[shape] = template
         except (ValueError, TypeError, OverflowError, KeyError, proton.ProtonException) as error:
             raise Refused(f"a header cannot be sent over AMQP: {error}") from None
-        own_id = headers[MESSAGE_ID].encode() if headers else next(self._ids.source)
+        to_id, to_time, to_key, rest = template
         now = int(self._now() * 1000).to_bytes(8)
-        return b"".join((before_id, own_id, before_time, now, rest, frame, body))
+        return b"".join((to_id, own_id, to_time, now, to_key, group, rest, frame, body))
 
     def smaller(self, message: Outgoing, delay: Annotations | None) -> Iterator[bytes]:
         """Ever smaller forms of a message that is too large, each with less of what we add."""
@@ -120,20 +126,20 @@ class Encoder:
             for prefix in (sections.DURABLE + annotations, annotations, sections.DURABLE, b""):
                 yield prefix + bare
 
-    def _template(self, content_type: str | None) -> tuple[bytes, bytes, bytes]:
-        """Proton's encoding of a plain envelope, cut where the id and the time go."""
-        blank, moment = "?" * ID_SIZE, 0x0102030405
+    def _template(self, content_type: str | None, id_size: int, key_size: int) -> tuple[bytes, ...]:
+        """Proton's encoding of a plain envelope, cut where the id, the time and the key go."""
+        moment = 0x0102030405
         envelope = self._begin(None)
-        envelope.message.id = blank
+        envelope.message.id = "?" * id_size
         envelope.message.address = self._topic
         envelope.message.content_type = content_type
         envelope.message.creation_time = moment
-        before_id, _, rest = envelope.encode().partition(blank.encode())
-        before_time, _, rest = rest.partition((moment * 1000).to_bytes(8))
+        envelope.message.group_id = "?" * key_size or None
+        to_id, rest = _cut(envelope.encode().partition, id_size)
+        to_time, _, rest = rest.partition((moment * 1000).to_bytes(8))
         if len(self._templates) >= _MAX_TEMPLATES:
             self._templates.clear()
-        template = self._templates[content_type] = (before_id, before_time, rest)
-        return template
+        return (to_id, to_time, *(_cut(rest.rpartition, key_size) if key_size else (rest, b"")))
 
     def _begin(self, origin: AmqpMessage | None) -> Envelope:
         envelope = self._envelope
@@ -258,9 +264,19 @@ def _make_a_copy(envelope: Envelope, origin: AmqpMessage, headers: dict[str, Any
 
 
 def _is_only_an_id(headers: Any) -> bool:
-    """Whether they fit a template, as a reply's do."""
-    given = headers.get(MESSAGE_ID)
-    return len(headers) == 1 and type(given) is str and len(given) == ID_SIZE and given.isascii()
+    """Whether they fit a template, as those of a reply or an outbox row do."""
+    return len(headers) == 1 and _is_short_text(headers.get(MESSAGE_ID))
+
+
+def _is_short_text(value: object) -> bool:
+    return type(value) is str and 0 < len(value) <= 255 and value.isascii() and "\0" not in value
+
+
+def _cut(partition: Callable[[bytes], tuple[bytes, ...]], size: int) -> tuple[bytes, bytes]:
+    """What stands before and after a short string of ``size`` question marks."""
+    head = bytes((0xA1, size))
+    before, _, after = partition(head + b"?" * size)
+    return before + head, after
 
 
 def _is_text(value: object) -> bool:
