@@ -13,20 +13,20 @@ from tests.support.waiting import sleep
 from tests.torture import ledger
 from tests.torture.conditions import NO_CAP, ORDERED, READ_ONLY
 from tests.torture.jobs import DELAYS, Job
-from tests.torture.ledger import DYING, FORWARDED, HANDLED, READY, STOPPED, WAITS, WOKE
-from twisted_stream import App, Backoff, Breaker, Context, Outcome, headers
+from tests.torture.ledger import DYING, FORWARDED, HANDLED, WAITS, WOKE
+from tests.torture.reporting import FOLDER, SETUP, record, reporting_app
+from twisted_stream import Backoff, Breaker, Context, Outcome, headers
 from twisted_stream.amqp import probation
 from twisted_stream.amqp.links import Link
 
-SETUP = json.loads(os.environ["TORTURE"])
-FOLDER, CONDITIONS, PLANTED = Path(SETUP["folder"]), SETUP["conditions"], SETUP["planted"]
+CONDITIONS, PLANTED = SETUP["conditions"], SETUP["planted"]
 OUTAGE = str(FOLDER / "outage")
 CAP = 3
 
 if not SETUP["backs_off"]:
     probation.HEALTHY_SPELL = 0
 
-app = App("torture")
+app = reporting_app("torture")
 
 
 class PlannedError(Exception):
@@ -35,26 +35,6 @@ class PlannedError(Exception):
 
 class DependencyDown(Exception):
     pass
-
-
-def record(event, number, ctx, details=""):
-    # One unbuffered append: a kill cannot lose it, nor another replica split it.
-    os.write(ctx.state, f"{event} {number}{details}\n".encode())
-
-
-@app.on_startup
-def open_ledger(service):
-    return os.open(FOLDER / "ledger", os.O_WRONLY | os.O_APPEND)
-
-
-@app.after_startup
-def announce(service):
-    record(READY, os.getpid(), service)
-
-
-@app.after_shutdown
-def sign_off(service):
-    record(STOPPED, os.getpid(), service)
 
 
 async def planted_bugs(job, ctx, call_next):

@@ -31,7 +31,7 @@ class Crew(Fleet):
     def __init__(self, target, postgres, folder, **setup):
         self.target, self.postgres, self.folder = target, postgres, folder
         self.ledger, self.problems = Ledger(folder / "ledger"), []
-        self.setup = json.dumps({"folder": str(folder), "conditions": [], "planted": {}, **setup})
+        self.setup = json.dumps({"folder": str(folder), **setup})
         self.writers = [
             Member(self, f"writer-{n}", ["-m", "tests.torture.database.writer", str(n)])
             for n in range(WRITERS)

@@ -1,24 +1,21 @@
 """The relays' app, and the consumers': one takes changes singly, and the other in batches."""
 
 import os
+import signal
 from dataclasses import astuple
 
 import psycopg
 from twisted.logger import formatEvent, globalLogPublisher
 
 from tests.torture.database.books import Change
-from tests.torture.ledger import HANDLED
-from tests.torture.replica import FOLDER, SETUP, announce, die, open_ledger, record, sign_off
-from twisted_stream import App, Context, Outcome
+from tests.torture.ledger import DYING, HANDLED
+from tests.torture.reporting import FOLDER, SETUP, record, reporting_app
+from twisted_stream import Context, Outcome
 
 TRAP = str(FOLDER / "trap")
 _EFFECT = "insert into effects (number, key, version) values (%s, %s, %s)"
 
-shop, singly, in_batches = App("shop"), App("bank"), App("bank")
-for app in (shop, singly, in_batches):
-    app.on_startup(open_ledger)
-    app.after_startup(announce)
-    app.after_shutdown(sign_off)
+shop, singly, in_batches = map(reporting_app, ["shop", "bank", "bank"])
 
 
 @shop.on_startup
@@ -40,7 +37,8 @@ async def witness(payload, ctx, call_next):
             record(HANDLED, change.number, ctx)
             if os.access(TRAP, os.F_OK):
                 os.unlink(TRAP)
-                die("killer", ctx)
+                record(DYING, os.getpid(), ctx)
+                os.kill(os.getpid(), signal.SIGKILL)
     return outcome
 
 

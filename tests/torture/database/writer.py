@@ -11,7 +11,7 @@ import psycopg
 from tests.torture.database.books import ENDED, KEYS, WRITERS, Change, doomed
 from tests.torture.database.services import shop
 from tests.torture.ledger import READY
-from tests.torture.replica import FOLDER, SETUP, open_ledger, record
+from tests.torture.reporting import FOLDER, SETUP, open_ledger, record
 from twisted_stream.sql import Outbox
 
 outbox = Outbox(shop)
