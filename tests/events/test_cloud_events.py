@@ -1,4 +1,6 @@
+import gzip
 import json
+from codecs import BOM_UTF8
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -78,6 +80,29 @@ class Behaviour:
 
         TestApp(app, self, kind=self.kind).publish_all("in", [Invoice(1), Order(2)])
         self.assertEqual(got, [Invoice(1), Order(2)])
+
+    def test_an_event_may_follow_a_byte_order_mark(self):
+        self.start().publish("in", BOM_UTF8 + event(data={"id": 1}))
+        self.assertEqual(self.got, [Order(1)])
+
+    def test_a_neighbour_that_takes_bytes_does_not_keep_an_event_packed(self):
+        app, got = App("shop", codec=ANY_TYPE), []
+
+        @app.subscriber("in", when={"ce-type": "raw"}, dead_letter="dead")
+        def raw(payload: bytes):
+            got.append(payload)
+
+        @app.subscriber("in", when={"ce-type": "placed"})
+        def placed(payload: Order):
+            got.append(payload)
+
+        t, packed = TestApp(app, self, kind=self.kind), gzip.compress(b'{"id":1}')
+        encoding = {"content-encoding": "gzip"}
+        binary = encoding | {f"ce-{name}": value for name, value in ATTRIBUTES.items()}
+        t.publish("in", gzip.compress(event(data={"id": 2})), headers=encoding)
+        t.publish("in", packed, headers=binary)
+        t.publish("in", packed, headers=binary | {"ce-type": "raw"})
+        self.assertEqual(got, [Order(2), Order(1), packed])
 
     def test_a_published_event_has_the_message_s_id_and_the_clock_s_time(self):
         t = self.start()

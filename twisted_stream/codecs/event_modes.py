@@ -2,6 +2,7 @@
 
 import re
 from base64 import b64decode, b64encode
+from codecs import BOM_UTF8
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -80,7 +81,7 @@ def write_structured(attributes: Mapping[str, Any], data: bytes, is_text: bool) 
 
 def _read_structured(body: bytes) -> tuple[bytes, dict[str, Any]]:
     try:
-        members = _members(body)
+        members = _members(body.removeprefix(BOM_UTF8))
     except msgspec.DecodeError:
         members = {}
     if "specversion" not in members:

@@ -104,6 +104,17 @@ class Handlers:
             return self.of(delivery)
         return self._most_patient if self.open else self.choose(delivery) or self.lead
 
+    def takes_bytes(self, delivery: Delivery) -> bool:
+        """Whether it goes, as it stands, to a handler that wants its body untouched."""
+        if delivery.handler or self.open is None:
+            return self.likely(delivery).decode is bytes
+        try:
+            handler = self.choose(self.open(delivery.opened or delivery))
+        except Exception:
+            # The envelope may itself be what is packed.
+            return False
+        return handler is not None and handler.decode is bytes
+
     def hand_back(self, deliveries: Iterable[Delivery]) -> None:
         self.lead.settler.hand_back(deliveries)
 

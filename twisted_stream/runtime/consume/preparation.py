@@ -161,7 +161,7 @@ class Preparation:
             message.body.startswith(_GZIP)
             and (delivery.payload is None or is_undecodable(delivery.payload))
             and message.header(CONTENT_ENCODING) in ("gzip", b"gzip", "x-gzip", "GZIP")
-            and self._handlers.likely(delivery).decode is not bytes
+            and not self._handlers.takes_bytes(delivery)
         )
 
     def _unpack(self, delivery: Delivery) -> None:
