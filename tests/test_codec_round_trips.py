@@ -8,7 +8,7 @@ from decimal import Decimal
 from enum import Enum
 from pathlib import Path
 from random import Random
-from typing import Annotated, Literal, Optional
+from typing import Annotated, Literal, Optional, Union
 from uuid import UUID
 
 import attrs
@@ -122,11 +122,25 @@ class Shapes:
         return pydantic.Field(**{way: key.upper()})
 
 
-def journeys(codec, *, awkward):
+class Unions(Shapes):
+    """Half of its annotations are unions with no tag."""
+
+    def any(self, depth, families):
+        kind, make = super().any(depth, families)
+        if self.random.random() < 0.5:
+            return kind, make
+        other, make_other = super().any(depth, families)
+        return Union[kind, other], lambda: self.random.choice([make, make_other])()  # noqa: UP007
+
+    def payload(self):
+        return self.record(2, [self.dataclass, self.model])
+
+
+def journeys(codec, *, awkward, shapes=Shapes):
     """Each seed's payload, and what arrives or the error that refuses it."""
     for seed in SEEDS:
         try:
-            kind, make = Shapes(seed, awkward=awkward).payload()
+            kind, make = shapes(seed, awkward=awkward).payload()
             sent = make()
         except pydantic.PydanticSchemaGenerationError:
             continue
@@ -154,15 +168,26 @@ class RoundTrips:
         self.assertGreater(ends["arrived"], ends.total() / 2)
 
 
-class JsonTests(RoundTrips, SynchronousTestCase):
+class UnionRoundTrips(RoundTrips):
+    def test_unions_arrive_so_or_are_refused(self):
+        if pydantic.VERSION.startswith("2.4."):
+            self.skipTest("this pydantic takes a number for a Path")
+        ends = list(journeys(self.codec, awkward=False, shapes=Unions))
+        carried = [each for each in ends if not isinstance(each[2], Exception)]
+        for seed, sent, arrived in carried:
+            self.assertEqual(arrived, sent, f"seed {seed}")
+        self.assertGreater(len(carried), len(ends) / 3)
+
+
+class JsonTests(UnionRoundTrips, SynchronousTestCase):
     codec = Json()
 
 
-class MessagePackTests(RoundTrips, SynchronousTestCase):
+class MessagePackTests(UnionRoundTrips, SynchronousTestCase):
     codec = MessagePack()
 
 
-class MessagePackArrayTests(RoundTrips, SynchronousTestCase):
+class MessagePackArrayTests(UnionRoundTrips, SynchronousTestCase):
     codec = MessagePack(arrays=True)
 
 

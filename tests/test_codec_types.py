@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, make_dataclass
 from datetime import UTC, datetime, time
 from decimal import Decimal
-from enum import Enum
+from enum import Enum, StrEnum
 from pathlib import Path
 from typing import Annotated, Any, Literal, NewType, Protocol
 
@@ -213,6 +213,44 @@ class AnnotationTests(Case):
         self.check_carried(Off, Off(Kind.OFF))
         self.assertIn("allowed values", self.reason(b'{"kind":"on"}', Off))
 
+    def test_an_enum_tag_that_could_not_be_read_is_refused(self):
+        tagged = model(Literal[Kind.ON])
+        for annotation in (tagged, holder(tagged), model(On)):
+            self.check_refused(annotation, "make Kind a StrEnum")
+        self.check_refused(holder(On), "not supported")
+
+    def test_a_model_may_have_an_enum_tag_that_it_can_read(self):
+        text = StrEnum("Text", ["on"]).on
+        converted = Annotated[Literal[Kind.ON], pydantic.BeforeValidator(lambda it: Kind(it))]
+        for annotation, tag in ((Literal[text], text), (converted, Kind.ON)):
+            tagged = model(annotation)
+            self.check_carried(tagged, tagged(it=tag))
+
+    def test_models_that_one_body_would_fit_are_refused(self):
+        short = pydantic.create_model("Short", id=(int, ...))
+        twin = pydantic.create_model("Twin", id=(float, ...))
+        longer = pydantic.create_model("Longer", id=(int, ...), why=(str, ""))
+        for union in (short | twin, longer | short, Sequence[short | twin], holder(short | twin)):
+            self.check_refused(union, "one body fits both")
+        self.check_refused(short | dict[str, int], "one body fits both")
+
+    def test_models_that_their_fields_tell_apart_need_no_tag(self):
+        named = pydantic.create_model("Named", name=(str, ...))
+        number, nested = model(int), model(named)
+        payloads = (named(name="a"), number(it=1), nested(it=named(name="b")))
+        self.check_carried(named | number | nested, *payloads)
+
+    def test_a_record_that_is_written_as_an_array_cannot_share_a_union_with_one(self):
+        record = holder(holder(int) | list[int])
+        self.check_carried(record, record([1]), codecs=[Pack()])
+        error = self.assertRaises(ConfigError, self.start, record, Pack(arrays=True))
+        self.assertIn("as an array, Holder", str(error))
+
+    def test_json_refuses_keys_that_it_would_confuse(self):
+        record = holder(dict[int | str, int])
+        self.check_refused(record, "one type of key")
+        self.check_carried(record, record({1: 1, "1": 2}), codecs=CODECS[1:])
+
     def test_a_tag_that_is_no_argument_is_sent(self):
         ping = make_dataclass("Ping", [("kind", Literal["p"], field(default="p", init=False))])
         self.check_carried(ping | Placed, ping())
@@ -276,6 +314,34 @@ class PublishTests(Case):
         reveal = pydantic.PlainSerializer(lambda it: it.get_secret_value(), when_used="json")
         login = model(Annotated[pydantic.SecretStr, reveal])
         self.check_carried(login, login(it="hush"))
+
+    def test_a_value_that_would_arrive_as_another_member_is_not_sent(self):
+        first, second = model(int), model(int)
+        either = model(list[first | second])
+        self.check_carried(either, either(it=[first(it=1)]))
+        self.check_unsent(
+            "Model.it would arrive as another member",
+            either(it=[first(it=1), second(it=1)]),
+            model(either)(it=either(it=[second(it=1)])),
+            holder(either)(either(it=[second(it=1)])),
+            model(str | datetime)(it=datetime(2025, 1, 2, tzinfo=UTC)),
+            model(list[int] | tuple[int, ...])(it=(1,)),
+            model(dict[str | int, int])(it={1: 1}),
+        )
+
+    def test_a_model_that_cannot_read_what_it_writes_is_not_sent(self):
+        class Closed(pydantic.BaseModel, extra="forbid"):
+            @pydantic.computed_field
+            def total(self) -> int:
+                return 1
+
+        self.check_unsent(
+            "cannot read what it writes",
+            Closed(),
+            model(Closed)(it=Closed()),
+            model(pydantic.Json[list[int]])(it="[1]"),
+            model(dict[tuple[int, int], int])(it={(1, 2): 3}),
+        )
 
     def test_a_one_way_alias_is_refused(self):
         written = model(int, pydantic.Field(0, serialization_alias="It"))(it=1)

@@ -136,7 +136,7 @@ def keys_read(name: str, info: Any) -> list[str]:
 def _fields(cls: Any) -> tuple[Field, ...] | None:
     if is_pydantic(cls):
         return tuple(
-            Field(name, [*keys_read(name, info), name][0], info.annotation)
+            Field(name, [*keys_read(name, info), name][0], info.annotation, info.is_required())
             for name, info in pydantic_fields(cls).items()
         )
     if issubclass(cls, msgspec.Struct):

@@ -8,6 +8,7 @@ import msgspec
 from zope.interface import implementer
 
 from twisted_stream.codecs.interface import ICodec
+from twisted_stream.codecs.lookalikes import check_as_arrays
 from twisted_stream.codecs.mending import mended
 from twisted_stream.codecs.payload_types import DecHook, Decoder, typed_decoder
 from twisted_stream.codecs.reasons import charset_reason, java_reason
@@ -136,6 +137,12 @@ class MessagePack(Format):
         )
         super().__init__(writers, dec_hook)
         self.content_type: str | None = "application/msgpack"
+        self._arrays = arrays
+
+    def decoder(self, payload_type: Any) -> Decoder:
+        if self._arrays:
+            check_as_arrays(payload_type)
+        return super().decoder(payload_type)
 
     def typed(self, annotation: Any, dec_hook: DecHook) -> Decoder:
         return msgspec.msgpack.Decoder(annotation, dec_hook=dec_hook).decode

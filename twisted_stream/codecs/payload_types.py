@@ -12,9 +12,11 @@ from twisted_stream.codecs.annotations import (
     is_pydantic,
     literal_values,
     members,
+    parts,
     unaliased,
 )
-from twisted_stream.codecs.pydantic_types import pydantic_adapter, validator
+from twisted_stream.codecs.lookalikes import key_types
+from twisted_stream.codecs.pydantic_types import check_readable, pydantic_adapter, validator
 from twisted_stream.codecs.unions import enum_tagged_decoder, tagged_decoder
 
 Decoder = Callable[[bytes], Any]
@@ -55,16 +57,22 @@ def typed_decoder(annotation: Any, syntax: Syntax, user_hook: DecHook | None) ->
             "text and bytes travel as they are, so nothing tells them from the union's other "
             "members; take str or bytes alone, or make the union a field of a class"
         )
+    for part, _ in parts(annotation, into_pydantic=False) if syntax.is_json else ():
+        if str in (keys := key_types(part)) and (int in keys or float in keys):
+            raise TypeError("a key in JSON is text, so 1 would arrive as '1'; use one type of key")
     hook = _dec_hook(syntax.is_json, user_hook)
 
     def build(annotation: Any) -> Decoder:
         annotation = unaliased(annotation)
         if adapter := pydantic_adapter(annotation, hooked=user_hook is not None):
+            check_readable(annotation)
             validate = validator(adapter, annotation, of_json=syntax.is_json)
             return validate if syntax.is_json else lambda body: validate(syntax.load(body))
         if decode := tagged_decoder(annotation, build) or enum_tagged_decoder(annotation, build):
             return decode
         for cls in _custom_classes(msgspec.inspect.type_info(annotation), set()):
+            if user_hook is None and is_pydantic(cls):
+                check_readable(cls)
             if user_hook is None and cls is not object and not _is_known(cls):
                 raise TypeError(
                     f"it does not know {getattr(cls, '__name__', cls)}; give it a dec_hook, or "

@@ -5,6 +5,7 @@ A user's model has already imported pydantic; nobody else should pay for it.
 
 import sys
 from collections.abc import Callable
+from enum import Enum
 from typing import Any, get_args
 
 import msgspec
@@ -14,9 +15,12 @@ from twisted_stream.codecs.annotations import (
     class_of,
     fields_of,
     is_pydantic,
+    literal_values,
     parts,
+    pydantic_fields,
     unwrapped,
 )
+from twisted_stream.codecs.lookalikes import lookalikes
 from twisted_stream.codecs.reasons import pydantic_reason
 
 _METADATA_FROM = ("pydantic", "annotated_types")
@@ -47,6 +51,29 @@ def pydantic_adapter(annotation: Any, *, hooked: bool = False) -> Any:
     return pydantic.TypeAdapter(annotation)
 
 
+def check_readable(annotation: Any) -> None:
+    """Raises ``TypeError`` if pydantic would misread payloads of this type."""
+    # Within a model, each publish is checked. Outside one, the publisher never sees the union.
+    for part, metadata in parts(annotation, into_pydantic=False):
+        if not any(getattr(each, "discriminator", None) for each in metadata):
+            _check_union(part)
+    _check_enum_tags(annotation)
+
+
+def _check_enum_tags(annotation: Any) -> None:
+    """pydantic compares a ``Literal`` with what the body holds, which a plain enum never equals."""
+    for record, _ in parts(annotation, into_pydantic=True):
+        if is_pydantic(record) and _may_convert(record):
+            continue
+        for field in fields_of(record) or ():
+            for tag in literal_values(field.annotation):
+                if isinstance(tag, Enum) and tag != tag.value:
+                    raise TypeError(
+                        f"pydantic cannot read {tag} in {class_of(record).__name__}.{field.name}; "
+                        f"make {type(tag).__name__} a StrEnum or an IntEnum"
+                    )
+
+
 def validator(adapter: Any, annotation: Any, *, of_json: bool) -> Callable[[Any], Any]:
     """A function from JSON text, or else from plain values, whose errors quote nothing."""
     invalid = sys.modules["pydantic"].ValidationError
@@ -63,6 +90,23 @@ def validator(adapter: Any, annotation: Any, *, of_json: bool) -> Callable[[Any]
             raise msgspec.ValidationError(pydantic_reason(error, names)) from None
 
     return validate
+
+
+def _check_union(part: Any) -> None:
+    if pair := next(lookalikes(part), None):
+        chosen, sent = (getattr(each, "__name__", each) for each in pair)
+        raise TypeError(
+            f"{sent} could arrive as {chosen}, since one body fits both; give each class of "
+            "the union the same Literal field with its own value, or keep only one of the two"
+        )
+
+
+def _may_convert(cls: Any) -> bool:
+    """Whether it has validators of its own that see the body's values first."""
+    own = cls.__pydantic_decorators__
+    modes = [it.info.mode for it in (own.field_validators | own.model_validators).values()]
+    attached = [each for info in pydantic_fields(cls).values() for each in info.metadata]
+    return bool(set(modes) - {"after"}) or any(hasattr(each, "func") for each in attached)
 
 
 def _of_plain(core: Any, invalid: type[Any]) -> Callable[[Any], Any]:

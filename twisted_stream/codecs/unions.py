@@ -27,18 +27,23 @@ def tagged_decoder(annotation: Any, build: Build) -> Decoder | None:
         return None
     if any(_is_msgspecs(class_of(each)) for each in records):
         return None
+    if (key := shared_tag(records)) is None:
+        raise TypeError("each member of a union needs the same Literal field, with its own value")
+    decoders = zip(map(build, records), map(_tags, records), strict=True)
+    by_tag = {tag: decode for decode, each in decoders for tag in each[key]}
+    holder: Any = msgspec.defstruct("Tag", [("tag", Literal[tuple(by_tag)])], rename={"tag": key})
+    read_tag = build(holder | None if NoneType in members(annotation) else holder)
+    return lambda body: None if (it := read_tag(body)) is None else by_tag[it.tag](body)
+
+
+def shared_tag(records: list[Any]) -> str | None:
+    """The key of a ``Literal`` field that each record has, with values of its own."""
     literals = [_tags(record) for record in records]
     for key in literals[0]:
         tags = [tag for each in literals for tag in each.get(key, ())]
         if all(key in each for each in literals) and len(set(tags)) == len(tags):
-            break
-    else:
-        raise TypeError("each member of a union needs the same Literal field, with its own value")
-    decoders = zip(map(build, records), literals, strict=True)
-    by_tag = {tag: decode for decode, each in decoders for tag in each[key]}
-    holder: Any = msgspec.defstruct("Tag", [("tag", Literal[tuple(tags)])], rename={"tag": key})
-    read_tag = build(holder | None if NoneType in members(annotation) else holder)
-    return lambda body: None if (it := read_tag(body)) is None else by_tag[it.tag](body)
+            return key
+    return None
 
 
 def stand_in(record: Any) -> Any:

@@ -17,6 +17,7 @@ import msgspec
 
 from twisted_stream.codecs.annotations import fields_of, is_pydantic, members
 from twisted_stream.codecs.interface import is_verbatim
+from twisted_stream.codecs.lookalikes import are_alike, doubtful_fields, is_doubtful
 from twisted_stream.codecs.losses import COLLECTIONS, Finder, is_secret, risks
 from twisted_stream.codecs.mending import array_order, struct_tag
 from twisted_stream.codecs.payload_types import model_reader
@@ -29,6 +30,7 @@ _SECRET = (
     "a secret would be masked; make the field a str, "
     "or give it a field_serializer that calls get_secret_value()"
 )
+_OR_A_DICT = "publish the dict from model_dump() to send it all the same"
 _PACKED_NOT_FINITE = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")
 _pack = msgspec.msgpack.Encoder().encode
 _array_order = lru_cache(1024)(array_order)
@@ -67,7 +69,8 @@ class Writers:
 
     def _choose(self, cls: type) -> Encode:
         if is_pydantic(cls):
-            return self._dump if self._is_json else lambda model: self._encode(self._dump(model))
+            dump = self._dumper(cls)
+            return dump if self._is_json else lambda model: self._encode(dump(model))
         found = risks(cls) & {Any, *self._finder.finite}
         if self._arrays or found - {float}:
             return self._with_care
@@ -147,7 +150,7 @@ class Writers:
 
     def _hook(self, value: Any) -> Any:
         if is_pydantic(type(value)):
-            dumped = self._dump(value)
+            dumped = self._dumper(type(value))(value)
             return msgspec.Raw(dumped) if self._is_json else dumped
         if self._user_hook is not None:
             try:
@@ -162,6 +165,9 @@ class Writers:
         if is_secret(value):
             raise TypeError(_SECRET)
         raise TypeError(f"{type(value).__name__} is not a type that can be encoded")
+
+    def _dumper(self, cls: Any) -> Callable[[Any], Any]:
+        return self._dump_and_compare if is_doubtful(cls) else self._dump
 
     def _dump(self, model: Any) -> Any:
         fragile = self._finder.within(model)
@@ -178,6 +184,21 @@ class Writers:
         if fragile and self._read_back(type(model), dumped) != fragile:
             has_secret = not all(isinstance(each, str) for each in fragile)
             raise ValueError(_SECRET if has_secret else _NOT_FINITE)
+        return dumped
+
+    def _dump_and_compare(self, model: Any) -> Any:
+        cls: Any = type(model)
+        dumped = self._dump(model)
+        try:
+            back = model_reader(cls, self._is_json)(dumped)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"it cannot read what it writes: {error}; {_OR_A_DICT}") from None
+        for name in doubtful_fields(cls):
+            if not are_alike(getattr(model, name), getattr(back, name)):
+                raise ValueError(
+                    f"{cls.__name__}.{name} would arrive as another member of a union; "
+                    f"tell the members apart with a Literal field, or {_OR_A_DICT}"
+                )
         return dumped
 
     def _read_back(self, cls: type, dumped: Any) -> list[Any] | None:
