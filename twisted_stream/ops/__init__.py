@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from twisted_stream.ops.assembly import service_from_config
 from twisted_stream.ops.logs import StdlibLogHandler
+from twisted_stream.ops.memory import tune_memory
 
 __all__ = [
     "StdlibLogHandler",
@@ -12,6 +13,7 @@ __all__ = [
     "enable_tracing",
     "service_from_config",
     "status_resource",
+    "tune_memory",
 ]
 
 if TYPE_CHECKING:

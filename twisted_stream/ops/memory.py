@@ -8,6 +8,7 @@ _REUSED_BLOCK = 16 * 1024 * 1024
 
 
 def tune_memory() -> None:
+    """Call once the imports are done. It affects the whole process."""
     # At its default pace the collector scans every burst of live messages, and finds nothing.
     gc.freeze()
     young, *older = gc.get_threshold()
