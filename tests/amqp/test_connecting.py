@@ -197,7 +197,11 @@ class SettingsTests(SynchronousTestCase):
             ("amqp://u:hunter2@localhost", {"ca_file": "ca.pem"}, "amqps://"),
             ("amqps://u:hunter2@localhost", {"key_file": "key.pem"}, "cert_file"),
             ("amqp://u:hunter2@localhost", {"heartbeat": -1}, "heartbeat"),
-            ("amqp://u:hunter2@localhost", {"dialect": "qpid"}, "rabbitmq, artemis, generic"),
+            (
+                "amqp://u:hunter2@localhost",
+                {"dialect": "qpid"},
+                "rabbitmq, artemis, classic, generic",
+            ),
         ]
         for url, options, advice in mistakes:
             error = self.assertRaises(ConfigError, AmqpBroker, url, **options)

@@ -90,6 +90,18 @@ class OrderedQuorumTests(Crashes, Rabbit):
     def make_source(self):
         return self.make_queue("quorum", {"x-delivery-limit": -1})
 
+    async def test_next_process_does_not_condemn_a_neighbour_of_the_culprit(self):
+        queue, dead = self.make_source(), self.make_queue()
+        self.fill(queue, ["killer", "slow", *GOOD])
+        replicas = self.replicas(queue, dead, max_attempts=3)
+        await replicas.supervise(lambda: "slow" in replicas.bodies and self.depth(dead))
+        replicas.started[-1].process.kill()
+        replicas.started[-1].process.wait()
+        replicas.hurry()
+        await replicas.supervise(lambda: set(replicas.bodies) > set(GOOD))
+        await replicas.stop()
+        self.assertEqual((self.depth(dead), replicas.bodies.count("slow")), (1, 2))
+
 
 class ArtemisTests(Crashes, Uncapped, Artemis):
     def make_source(self):

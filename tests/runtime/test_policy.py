@@ -34,11 +34,12 @@ CAPPED = {"max_attempts": 3, "dead_letter": "dead"}
 
 
 class Arrival(Delivery):
-    def __init__(self, returns=0, copied=0, record=None, worn=False, counted=True):
+    def __init__(self, returns=0, copied=0, record=None, worn=False, counted=True, shared=None):
         headers = {RETRY_COUNT: str(copied)} | ({CRASHES: record} if record else {})
         super().__init__(b"", headers)
         self.returns = lambda: returns
         self.is_worn = lambda: worn
+        self.shared_returns = lambda: shared
         self.retry_is_counted = lambda: counted
 
 
@@ -157,8 +158,9 @@ class DecisionTests(SynchronousTestCase):
 
 class SuspicionTests(SynchronousTestCase):
     def test_the_finding_for_each_history(self):
-        run, alone, recopy, condemn = Finding
+        run, alone, recopy, condemn, acquit = Finding
         ordered = CAPPED | {"ordered": True}
+        held, solved = {"can_copy": False}, {"can_copy": False, "has_culprit": True}
         table = [
             ("classic", {}, {}, {}, run, "0/0"),
             ("classic", {}, {"returns": 1, "worn": True}, {}, recopy, "1/0"),
@@ -189,6 +191,11 @@ class SuspicionTests(SynchronousTestCase):
             ("quorum", {}, {"record": "junk/x"}, {}, run, "0/0"),
             ("classic", ordered, {"returns": 2}, {"can_copy": False}, alone, "2/0"),
             ("classic", ordered, {"returns": 4}, {"can_copy": False}, condemn, "4/2"),
+            ("classic", ordered, {"returns": 4, "shared": 4}, held, condemn, "4/2"),
+            ("classic", ordered, {"returns": 4, "shared": 4}, solved, acquit, "4/2"),
+            ("classic", ordered, {"returns": 4, "shared": 5}, held, alone, "4/2"),
+            ("classic", ordered, {"returns": 6, "shared": 6}, held, alone, "6/4"),
+            ("classic", ordered, {"returns": 7, "shared": 7}, held, condemn, "7/5"),
             ("artemis", {}, {"returns": 2}, {}, recopy, "2/0"),
             ("artemis", {}, {"returns": 8}, {"hands_back": True}, run, "8/0"),
             ("artemis", CAPPED, {"returns": 2}, {}, run, "2/0"),

@@ -151,6 +151,15 @@ class AmqpDelivery(AmqpMessage, Delivery):
             return marks.failures
         return int(marks.redelivered and self._last_death() is None)
 
+    def shared_returns(self) -> int | None:
+        if not self._ledger.source.queues_returns:
+            return None
+        return max(self._all_returns(), self.returns())
+
+    def _all_returns(self) -> int:
+        name = self._ledger.source.returns_annotation.decode()
+        return read_count(self.metadata["annotations"].get(name))
+
     def retry_is_counted(self) -> bool:
         return (
             self._ledger.source.counts_retries
@@ -172,8 +181,7 @@ class AmqpDelivery(AmqpMessage, Delivery):
             death = self._last_death()
             return death is None or (death == "expired" and self.mentions(_KIT_PREFIX))
         # Whatever limit is seen: a policy may set a lower one, and clients cannot see that.
-        returns = self.metadata["annotations"].get(source.returns_annotation.decode())
-        return read_count(returns) >= (1 if source.delivery_limit in (1, 2) else 2)
+        return self._all_returns() >= (1 if source.delivery_limit in (1, 2) else 2)
 
     def accept(self) -> None:
         self.dispose(ACCEPTED)

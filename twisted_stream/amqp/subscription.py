@@ -280,8 +280,7 @@ class AmqpSubscription:
         self._keep_attaching()
         if self._drained is not None:
             self._drained.set(None)
-        if lost:
-            self._consumer.lose(lost)
+        self._consumer.lose(lost)
 
     def _keep_attaching(self) -> None:
         # Now that it has been found once, even a missing queue may come back.

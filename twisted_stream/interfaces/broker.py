@@ -96,7 +96,7 @@ class IRecipient(Interface):
         """The source's facts have changed since ``open``. Raises ``ConfigError`` to refuse them."""
 
     def lose(deliveries: Sequence[Delivery]) -> None:
-        """These unsettled deliveries have just been marked ``lost``."""
+        """These unsettled deliveries have just been marked ``lost``. An idle link loses none."""
 
 
 class ISubscription(Interface):

@@ -64,6 +64,10 @@ class Delivery(Message):
         """How many earlier deliveries of this copy may have ended with their process."""
         return self.returns()
 
+    def shared_returns(self) -> int | None:
+        """Its returns of every kind, where an order makes its neighbours come back with it."""
+        return None
+
     def is_worn(self) -> bool:
         """Whether it needs a fresh copy: more returns could discard it, or would go uncounted."""
         return False

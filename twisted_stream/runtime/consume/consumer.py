@@ -178,8 +178,8 @@ class Consumer(Service):
             self._pipeline.adapt(capabilities)
 
     def lose(self, deliveries: Sequence[Delivery]) -> None:
-        assert self._pipeline is not None
-        self._pipeline.lose(deliveries)
+        if self._pipeline is not None:
+            self._pipeline.lose(deliveries)
 
     def _hold_intake(self, hold: bool) -> Deferred[None]:
         held = self._held = Latch() if hold else None

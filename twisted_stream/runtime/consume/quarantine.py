@@ -76,6 +76,8 @@ class Quarantine:
             else:
                 if finding is Finding.CONDEMN:
                     self._condemn(delivery, record)
+                elif finding is Finding.ACQUIT:
+                    self._excuse(delivery)
                 if self._waiting and lead.policy.ordered:
                     self._waiting.append((delivery, False))
                 else:
@@ -83,7 +85,7 @@ class Quarantine:
         return cleared
 
     def note_loss(self) -> None:
-        """Deliveries were lost with the process alive, so their returns are nobody's fault."""
+        """The broker was lost with the process alive, so the next returns are nobody's fault."""
         self._has_lost = True
         for handler in self._handlers.all:
             handler.settler.hands_back = False
@@ -103,9 +105,9 @@ class Quarantine:
             can_copy,
             hands_back=bool(delivery.crashes())
             and any(it.settler.hands_back for it in handlers.all),
-            # Without copies, those that shared a culprit's crashes have its count too.
-            may_blame=not self._has_lost and (can_copy or not self._has_condemned),
+            may_blame=not self._has_lost,
             is_first=not (self._has_screened or handlers.outcomes()),
+            has_culprit=self._has_condemned,
         )
         self._has_screened = True
         return examine(handlers.likely(delivery).settler.policy, delivery, witness)

@@ -11,6 +11,8 @@ SUSPECT_AFTER = 2
 """Crashes. One is most likely somebody's ``kill -9``."""
 CONDEMNED_AFTER = 2
 """Crashes while it ran alone."""
+VERDICT_EVERY = CONDEMNED_AFTER + 1
+"""Returns between verdicts, where neighbours share them: a culprit's then start afresh."""
 
 
 class Record(NamedTuple):
@@ -34,6 +36,8 @@ class Finding(Enum):
     RECOPY = auto()
     """Replace it by a copy that carries its record, and starts the broker's count afresh."""
     CONDEMN = auto()
+    ACQUIT = auto()
+    """Run it with the rest, and give it back the attempts that another's crashes took."""
 
 
 class Witness(NamedTuple):
@@ -46,11 +50,14 @@ class Witness(NamedTuple):
     """It knows of no other cause for the latest return."""
     is_first: bool = False
     """Nothing has arrived before, so this may be what ended the last process."""
+    has_culprit: bool = False
+    """It has condemned a message. With no copies, those that shared its crashes have its count."""
 
 
 def examine(policy: Policy, delivery: Delivery, witness: Witness) -> tuple[Finding, Record]:
     """What to do with an arrival, and its record up to now."""
-    can_copy, may_blame = witness.can_copy, witness.may_blame
+    can_copy = witness.can_copy
+    may_blame = witness.may_blame and (can_copy or not witness.has_culprit)
     before, new = Record.of(delivery), delivery.crashes()
     cap = policy.max_attempts or policy.source.redrive_after
     if before.crashes >= SUSPECT_AFTER:
@@ -74,6 +81,11 @@ def examine(policy: Policy, delivery: Delivery, witness: Witness) -> tuple[Findi
     record = Record(record.crashes, int(record.crashes - since))
     is_spent = cap is not None and delivery.attempt > cap
     is_guilty = may_blame and is_spent and record.alone >= CONDEMNED_AFTER
+    if policy.ordered and (shared := delivery.shared_returns()) is not None:
+        # The next process cannot know that the culprit has gone, but sees one more return.
+        if witness.has_culprit:
+            return Finding.ACQUIT, record
+        is_guilty = is_guilty and shared % VERDICT_EVERY == 1
     return Finding.CONDEMN if is_guilty else Finding.RUN_ALONE, record
 
 
