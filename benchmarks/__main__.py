@@ -81,8 +81,7 @@ def run(cases, options):
     wanted = set(options.contenders or contenders.TITLES)
     if OURS in wanted and not options.profile:
         wanted.add(BASELINE)
-    if any(wanted.intersection(case.peers) for case in cases):
-        contenders.install_peers()
+    contenders.install_peers(wanted & {peer for case in cases for peer in case.peers})
     options.output.parent.mkdir(parents=True, exist_ok=True)
     record, began = {"about": describe_run(options), "cases": {}}, time.monotonic()
     with contextlib.ExitStack() as stack:

@@ -9,6 +9,7 @@ OURS = "ours"
 BASELINE = "baseline"
 FASTEST = {"amqp": ("container",), "sqs": ("aiobotocore",)}
 KITS = {"amqp": ("repid", "faststream"), "sqs": ("repid", "taskiq")}
+RUST_CORES = {"amqp": ("mq_bridge",), "sqs": ("mq_bridge", "fanferro")}
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ FLAT = Target("cpu", "times at most", 1.2, (BASELINE,))
 
 
 def _cases(broker):
-    fastest, kits = FASTEST[broker], KITS[broker]
+    fastest, kits, rust_cores = FASTEST[broker], KITS[broker], RUST_CORES[broker]
 
     def case(name, about, *targets, peers=fastest, baseline=None, **options):
         """Options go to the job or to the case, whichever has them; so do the baseline's."""
@@ -62,8 +63,12 @@ def _cases(broker):
         return replace(made, baseline=replace(made, job=replace(job, **changes), messages=messages))
 
     amqp = broker == "amqp"
+    over_all = Target("cpu", "times better", 3 if amqp else 2)
     consume_targets = (
-        [Target("cpu", "times better", 8), Target("rate", "times better", 3)]
+        [
+            Target("cpu", "times better", 8, fastest + kits),
+            Target("rate", "times better", 3, fastest + kits),
+        ]
         if amqp
         else [
             Target("cpu", "times better", 3, fastest),
@@ -74,7 +79,7 @@ def _cases(broker):
     publish_targets = (
         [Target("cpu", "times better", 4, fastest)]
         if amqp
-        else [TWICE, Target("calls", "at most", 0.11)]
+        else [Target("cpu", "times better", 2, fastest), Target("calls", "at most", 0.11)]
     )
     # Repid's AMQP publishes are pre-settled, and taskiq publishes only its own tasks.
     publishers = (*fastest, "faststream" if amqp else "repid")
@@ -83,18 +88,29 @@ def _cases(broker):
     yield case(
         "consume",
         "250 B of JSON into a dataclass, `async def`, default settings",
+        over_all,
         *consume_targets,
-        peers=fastest + kits,
+        peers=fastest + kits + rust_cores,
         headline=True,
     )
     yield case(
         "publish",
         "confirmed publishing, 256 at a time",
         *publish_targets,
-        peers=publishers,
+        peers=publishers + rust_cores,
         headline=True,
         role="publish",
         concurrency=256,
+    )
+    yield case(
+        "publish-all",
+        "confirmed publishing, in batches of 256",
+        over_all,
+        peers=fastest + rust_cores,
+        headline=True,
+        role="publish",
+        concurrency=256,
+        batch=256,
     )
     if not amqp:
         yield case(

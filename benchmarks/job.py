@@ -90,6 +90,9 @@ class Job:
         sends = self.role in ("publish", "relay") or self.reply or self.move
         return f"{self.name}-out" if sends else None
 
+    def queue_url(self, name):
+        return f"{self.url}/{ACCOUNT}/{name}"
+
     @property
     def topic_arn(self):
         return f"arn:aws:sns:{REGION}:{ACCOUNT}:{self.target}"

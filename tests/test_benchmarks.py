@@ -48,6 +48,10 @@ class RunTests(SynchronousTestCase):
         self.assertEqual(serial["calls"], 1)
         self.assertGreaterEqual(consume["calls"], 0.2)
 
+    def test_publish_all_sends_ten_a_call(self):
+        [sample] = self.samples("sqs-publish-all")
+        self.assertLess(sample["calls"], 0.12)
+
     def test_a_large_body_takes_a_call_to_s3_and_each_type_finds_its_handler(self):
         publish, consume, _ = self.samples("sqs-s3-publish", "sqs-s3-consume", "sqs-when")
         self.assertGreater(min(publish["calls"], consume["calls"]), 1)
@@ -94,8 +98,18 @@ class CheckTests(SynchronousTestCase):
 class ReportTests(SynchronousTestCase):
     def test_medians_are_compared_with_the_best_peer(self):
         outcome = outcome_of("amqp-consume", ours=[9, 10, 50], container=[90], repid=[70])
-        [verdict] = outcome.verdicts()
+        [verdict] = [each for each in outcome.verdicts() if each.target == "8x"]
         self.assertEqual((verdict.measured, verdict.met), ("7.00x better than Repid", False))
+
+    def test_a_target_that_names_its_peers_leaves_out_the_others(self):
+        outcome = outcome_of("amqp-consume", ours=[10], container=[90], mq_bridge=[20])
+        self.assertEqual(
+            [(each.measured, each.met) for each in outcome.verdicts()],
+            [
+                ("2.00x better than mq-bridge", False),
+                ("9.00x better than Proton's Container", True),
+            ],
+        )
 
     def test_a_baseline_is_not_a_peer(self):
         outcome = outcome_of("amqp-metrics", ours=[11], baseline=[10], container=[55])

@@ -17,27 +17,36 @@ TITLES = {
     "repid": "Repid",
     "faststream": "FastStream",
     "taskiq": "taskiq",
+    "mq_bridge": "mq-bridge",
+    "fanferro": "fanferro",
     "pika": "pika",
     "boto3": "boto3",
     "txoutbox": "txoutbox",
 }
 
 _HERE = Path(__file__).resolve().parent
-_PEERS = _HERE.parents[1] / ".tools" / "peers"
+_TOOLS = (_HERE.parents[1] / ".tools").resolve()
 
 
-def install_peers():
-    from tests.support.servers import install
+def install_peers(names):
+    from tests.support.servers import conda, install
 
-    pins = (_HERE.parent / "peers.txt").read_text().split()
-    pip = [_PEERS / "bin" / "python", "-m", "pip", "install", "--quiet", *pins]
-    # The base interpreter, so that every environment of a checkout shares one installation.
-    install(_PEERS, [Path(sys.executable).resolve(), "-m", "venv", _PEERS], pip)
+    for home in sorted(set(map(_home, names))):
+        pins = (_HERE.parent / f"{home.name}.txt").read_text().split()
+        pip = [home / "bin" / "python", "-m", "pip", "install", "--quiet", *pins]
+        # The base interpreter, so that every environment of a checkout shares one installation.
+        venv = [Path(sys.executable).resolve(), "-m", "venv", home]
+        install(home, venv if home.name == "peers" else conda(home, "python=3.13", "pip"), pip)
+
+
+def _home(name):
+    """fanferro needs a newer Python than we do, so it has an interpreter of its own."""
+    return _TOOLS / ("peers-fanferro" if name == "fanferro" else "peers")
 
 
 def command(name, job):
     if name != OURS:
-        return [_PEERS / "bin" / "python", "-m", f"{__name__}.{name}"]
+        return [_home(name) / "bin" / "python", "-m", f"{__name__}.{name}"]
     if job.role == "test":
         return [sys.executable, "-m", f"{__name__}.ours"]
     if job.blocking:

@@ -3,7 +3,7 @@
 from twisted.internet.defer import Deferred, gatherResults
 from twisted.internet.task import deferLater
 
-from benchmarks.contenders.plain import install_tracer
+from benchmarks.contenders.plain import batches, install_tracer
 from benchmarks.job import Job
 from benchmarks.meter import Meter
 from twisted_stream import App, Context, Outcome
@@ -102,6 +102,14 @@ async def publish(service):
         await gatherResults([Deferred.fromCoroutine(send(turns)) for _ in range(job.concurrency)])
 
 
+async def publish_all(service):
+    await deferLater(reactor, 0)
+    for orders in batches(meter, job.order, job.batch):
+        await service.publish_all(destination, orders)
+        for order in orders:
+            meter.take(order)
+
+
 def run_tests():
     from twisted.trial.reporter import TestResult
     from twisted.trial.unittest import SynchronousTestCase
@@ -138,4 +146,4 @@ if job.role == "publish":
 
     @app.after_startup
     def begin(service):
-        Deferred.fromCoroutine(publish(service))
+        Deferred.fromCoroutine(publish_all(service) if job.batch else publish(service))

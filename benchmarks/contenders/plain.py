@@ -96,6 +96,13 @@ async def produce(meter, tasks, send):
         await asyncio.gather(*(send(turns) for _ in range(tasks)))
 
 
+def batches(meter, order, size):
+    """Each round's orders, in lists of at most `size`."""
+    for count in meter.rounds():
+        for start in range(0, count, size):
+            yield [order] * min(size, count - start)
+
+
 def produce_blocking(job, meter, send):
     order = job.order
     for count in meter.rounds():
