@@ -200,7 +200,8 @@ class Harness(_Base):
     ) -> E:
         """Check that the start is fatal, and return the error."""
         fatal: list[Any] = []
-        error = await self.failure(self.start(app, broker, on_fatal=fatal.append), expected)
+        starting = self.start(app, broker or self.make_broker(), on_fatal=fatal.append)
+        error = await self.failure(starting, expected)
         self.assertEqual([failure.value for failure in fatal], [error])
         return error
 
