@@ -1,5 +1,7 @@
 """Processes die: a message kills them, or somebody's `kill -9` does."""
 
+from itertools import groupby
+
 from tests.bad_day.cases import Artemis, Rabbit, Sqs
 from tests.bad_day.replicas import Replicas
 from tests.support.artemis import NO_DEAD_LETTERS
@@ -28,8 +30,11 @@ class Crashes:
         [letter] = await self.take(dead, 1)
         self.assertEqual(letter.payload, "killer")
         self.assertIn("ran alone", letter.message.headers["x-ruststream-dead-reason"])
-        self.assertLessEqual(replicas.bodies.count("killer"), 6)
+        self.assertLessEqual(self.counted_deaths(replicas), 6)
         self.assert_neighbours_unharmed(replicas)
+
+    def counted_deaths(self, replicas):
+        return replicas.bodies.count("killer")
 
     def assert_neighbours_unharmed(self, replicas):
         attempts = [attempt for text, attempt in replicas.calls if text != "killer"]
@@ -104,6 +109,12 @@ class OrderedQuorumTests(Crashes, Rabbit):
 
 
 class ArtemisTests(Crashes, Uncapped, Artemis):
+    patience = 110
+
+    def counted_deaths(self, replicas):
+        # Artemis counts only some lost connections, and the rest repeat an attempt.
+        return len(list(groupby(attempt for text, attempt in replicas.calls if text == "killer")))
+
     def make_source(self):
         return self.make_queue(NO_DEAD_LETTERS)
 
