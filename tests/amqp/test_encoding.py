@@ -39,7 +39,9 @@ bodies = st.binary(max_size=20) | st.binary(min_size=250, max_size=260)
 names = st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1, max_size=10)
 labels = names | st.builds(str.__mul__, st.sampled_from("?aé"), st.integers(1, 260))
 scalars = st.none() | st.booleans() | longs | st.floats(allow_nan=False, allow_infinity=False)
-headers = st.dictionaries(names, scalars | st.text() | bodies | st.uuids(), max_size=6)
+# These two are short enough to be drawn, and are fields rather than properties.
+property_names = names.filter(lambda name: name not in ("message-id", "reply-to"))
+headers = st.dictionaries(property_names, scalars | st.text() | bodies | st.uuids(), max_size=6)
 identifiers = names | st.uuids() | st.binary(min_size=1) | st.integers(0, 2**64 - 1)
 documents = st.recursive(
     scalars | st.text(),
