@@ -1,5 +1,7 @@
 """Names, rights and limits on real Artemis: each mistake is refused by name, and loses nothing."""
 
+from twisted.internet.defer import Deferred
+
 from tests.amqp.cases import ArtemisCase, app_reading
 from tests.support.artemis import NO_AUTO_CREATE, NO_DEAD_LETTERS, OLDEST, RIGHTS, private_artemis
 from tests.support.servers import is_listening
@@ -10,6 +12,11 @@ from twisted_stream.headers import DEAD_SOURCE
 
 def drop_a(text, ctx):
     return Outcome.drop() if text == "a" else None
+
+
+def at_first(result):
+    results = iter([result])
+    return lambda *_: next(results, None)
 
 
 class AddressChecks:
@@ -132,6 +139,28 @@ class LatestTests(AddressChecks, ArtemisCase):
             await probe.service.publish(letter.message.headers[DEAD_SOURCE], "b")
             await self.called(probe, 2)
             self.assertEqual((probe.payloads, neighbour.payloads), (["a", "b"], ["a"]))
+
+    async def test_retry_does_not_push_out_a_newer_message(self):
+        for options in ({"last_value_key": "sku"}, {"ring_size": 1}):
+            queue, gate = AmqpAddress.queue(self.artemis.name(self), credit=1), Deferred()
+            self.artemis.declare(queue.name, **options)
+            await self.send(queue, "old", headers={"sku": "lamp"})
+            probe = await self.consume(queue, at_first(gate))
+            await self.called(probe, 1)
+            await self.send(queue, "new", headers={"sku": "lamp"})
+            gate.callback(Outcome.defer(0))
+            await self.called(probe, 3)
+            self.assertEqual(sorted(probe.payloads), ["new", "old", "old"])
+
+    async def test_retry_survives_a_queue_that_takes_no_more(self):
+        disabled = self.make_queue()
+        full = self.make_queue({"addressFullMessagePolicy": "DROP", "maxSizeMessages": 1})
+        for queue in (disabled, full):
+            await self.send(queue, "a", "b")
+        self.artemis.manage(f"queue.{disabled.name}", "disable")
+        for queue in (disabled, full):
+            probe = await self.consume(queue, at_first(Outcome.retry_after(0.01)))
+            await self.until(lambda probe=probe: probe.payloads.count("a") == 2)
 
     async def test_selector_that_artemis_cannot_parse_is_fatal(self):
         app = app_reading(self.make_queue(selector="region = "))

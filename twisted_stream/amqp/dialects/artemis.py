@@ -210,7 +210,7 @@ class Artemis(Dialect):
         dead_end = await survey.dead_end(queue.address)
         return replace(
             known,
-            copy_target=_route_to(queue),
+            copy_target=_route_to(queue) if await survey.is_safe_to_copy(queue) else None,
             keeps_rejected=dead_end is None,
             risks=tuple(filter(None, [dead_end, *await survey.queue_risks(queue)])),
             backlog=await survey.backlog(queue) if address.visit == "read" else None,

@@ -1,6 +1,7 @@
 """What a name stands for on Artemis, and what could be lost there, by its management's answers."""
 
 import re
+from typing import Any
 
 from twisted_stream.amqp.address import AmqpAddress
 from twisted_stream.amqp.dialects.artemis_management import Management, Queue
@@ -17,6 +18,10 @@ def subscription_queue(subscription: str) -> str:
 
 def is_wild(address: str) -> bool:
     return bool({"*", "#"} & set(address.split(".")))
+
+
+def _drops(settings: dict[str, Any]) -> bool:
+    return "DROP" in map(settings.get, ("addressFullMessagePolicy", "pageFullMessagePolicy"))
 
 
 class Survey:
@@ -117,10 +122,7 @@ class Survey:
 
     async def address_risks(self, address: str) -> list[str]:
         settings, risks = await self._ask.settings(address), []
-        if "DROP" in (
-            settings.get("addressFullMessagePolicy"),
-            settings.get("pageFullMessagePolicy"),
-        ):
+        if _drops(settings):
             risks.append(f'"{address}" drops new messages once it is full; use PAGE, BLOCK or FAIL')
         expires = max(settings.get("expiryDelay", -1), settings.get("maxExpiryDelay", -1)) >= 0
         if expires and not settings.get("expiryAddress"):
@@ -133,8 +135,24 @@ class Survey:
             risks.append("the queue is not durable, so a restart of Artemis empties it")
         if await ask.of_queue(name, "purgeOnNoConsumers"):
             risks.append("purge-on-no-consumers empties the queue whenever the service is down")
+        return [*risks, *await self._ousting(name)]
+
+    async def is_safe_to_copy(self, queue: Queue) -> bool:
+        """Whether a retry copy would be kept, and at no other message's cost."""
+        return not (
+            _drops(await self._ask.settings(queue.address)) or await self._ousting(queue.name)
+        )
+
+    async def _ousting(self, name: str) -> list[str]:
+        """The queue's settings under which an arrival costs a message."""
+        ask, risks = self._ask, []
         if (await ask.of_queue(name, "ringSize") or 0) > 0:
             risks.append("ring-size discards the oldest messages of a full queue")
+        # A copy sheds the usual key, but cannot do without a header of the sender's own.
+        if (key := await ask.of_queue(name, "lastValueKey")) not in (None, "_AMQ_LVQ_NAME"):
+            risks.append(f'last-value-key keeps one message for each "{printable(key)}"')
+        if await ask.of_queue(name, "enabled") is False:
+            risks.append("the queue is disabled, so Artemis discards what is sent to it")
         return risks
 
     async def _way_under(self, pattern: str, queue: str) -> str:
