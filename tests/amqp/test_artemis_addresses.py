@@ -106,6 +106,33 @@ class AddressChecks:
         await self.consume(queue, lambda *_: Outcome.drop(), dead_letter=f"{topic}::{dead}")
         await self.until(lambda: self.artemis.depth(dead) == 1)
 
+    async def test_dead_letter_queue_that_would_not_keep_every_message_is_fatal(self):
+        flaws = {
+            "has a filter": {"filter_string": "_AMQ_ORIG_ADDRESS = 'orders'"},
+            "last-value-key": {"last_value_key": "sku"},
+            "disabled": {"enabled": False},
+        }
+        for words, options in flaws.items():
+            self.artemis.declare(dead := self.artemis.name(self), **options)
+            app = app_reading(self.make_queue(), dead_letter=dead)
+            self.assertIn(words, str(await self.refusal_to_start(app, Refused)))
+
+    async def test_dead_letter_waits_until_its_topic_has_a_subscription(self):
+        queue, dead = self.make_queue(), AmqpAddress.topic(self.artemis.topic(self))
+        await self.send(queue, "a")
+        await self.consume(queue, drop_a, dead_letter=dead)
+        await self.until(lambda: "has no subscription" in self.log)
+        await self.called(await self.consume(dead), 1)
+
+    async def test_dead_letter_reaches_a_wildcard_s_subscription(self):
+        queue, root = self.make_queue(), self.artemis.name(self)
+        for name in (f"{root}.*", f"{root}.dead"):
+            self.addCleanup(self.artemis.delete, name)
+        listener = await self.consume(AmqpAddress.topic(f"{root}.*"))
+        await self.send(queue, "a")
+        await self.consume(queue, drop_a, dead_letter=AmqpAddress.topic(f"{root}.dead"))
+        await self.called(listener, 1)
+
 
 class OldestTests(AddressChecks, ArtemisCase):
     artemis_version = OLDEST

@@ -53,6 +53,8 @@ class AmqpAddress(Address):
     delivery_limit: int | None = None
     visit: Literal["look", "read"] | None = field(default=None, repr=False)
     """Set by the commands, for which a broker must not make what is missing."""
+    copies: Literal["new", "returning"] | None = field(default=None, repr=False)
+    """Set where what is sent takes its original's place, and so has to be kept."""
 
     @classmethod
     def queue(cls, name: str, *, create: bool = False, **options: Unpack[LinkOptions]) -> Self:
@@ -116,6 +118,9 @@ class AmqpAddress(Address):
     def for_one_pass(self, window: int, lease: int) -> Self:
         settle = Settle.AT_LEAST_ONCE
         return replace(self, credit=window, settle=settle, selector=None, visit="read")
+
+    def for_copies(self, *, returning: bool = False) -> Self:
+        return replace(self, copies="returning" if returning else "new")
 
     def prefixed(self, prefix: str) -> Self:
         return self if self.routing == "raw" else super().prefixed(prefix)

@@ -42,7 +42,7 @@ class SenderPool:
         self._making_room = False
 
     def get(self, address: AmqpAddress, kind: Callable[..., S]) -> S:
-        key = (kind, type(address), address.routing, address.name)
+        key = (kind, type(address), address.routing, address.name, address.copies)
         sender: S | None = self._by_name.get(key)
         if sender is None:
             sender = self._by_name[key] = kind(address, self._connector, self._encoder, self)

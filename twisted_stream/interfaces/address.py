@@ -101,6 +101,13 @@ class Address:
         """
         return self
 
+    def for_copies(self, *, returning: bool = False) -> Self:
+        """This place for dead letters or a redrive, whose originals go once a copy is confirmed.
+
+        They are ``returning`` if they have been in this very queue before.
+        """
+        return self
+
     def prefixed(self, prefix: str) -> Self:
         """This address under a router's prefix."""
         return replace(self, name=prefix + self.name)

@@ -23,6 +23,9 @@ class Place:
         """Equal for the descriptors of one place, whatever their options and forms of name."""
         return self.broker, self.address.is_topic, self.address.short_name
 
+    def for_copies(self, *, returning: bool = False) -> "Place":
+        return Place(self.address.for_copies(returning=returning), self.broker)
+
 
 @dataclass(frozen=True, slots=True)
 class Route:

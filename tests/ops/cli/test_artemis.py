@@ -113,6 +113,27 @@ class RedriveTests(RedriveChecks, Case):
         self.assertIn("no subscription", error)
         self.assertEqual(self.depths(dead), [1])
 
+    def test_queue_with_a_filter_takes_only_what_came_from_it(self):
+        dead = self.artemis.queue(self)
+        picky = self.artemis.name(self, deadLetterAddress=dead)
+        self.artemis.declare(picky, filter_string="region = 'eu'")
+        self.artemis.send(picky, [Message("own", properties={"region": "eu"})])
+        self.artemis.manage(f"queue.{picky}", "sendMessagesToDeadLetterAddress", "")
+        self.artemis.send(dead, ["stranger"])
+        self.assertIn("has a filter", self.refusal("redrive", dead, "--to", picky, code=1))
+        self.cli("redrive", dead, code=1)
+        self.assertEqual(self.depths(dead, picky), [1, 1])
+
+    def test_dead_letter_does_not_replace_a_newer_value(self):
+        dead = self.artemis.queue(self)
+        prices = self.artemis.name(self, deadLetterAddress=dead)
+        self.artemis.declare(prices, last_value_key="sku")
+        self.artemis.send(prices, [Message("old", properties={"sku": "lamp"})])
+        self.artemis.manage(f"queue.{prices}", "sendMessagesToDeadLetterAddress", "")
+        self.artemis.send(prices, [Message("new", properties={"sku": "lamp"})])
+        self.assertIn("last-value-key", self.cli("redrive", dead, code=1)[1])
+        self.assertEqual([each.body for each in self.artemis.receive(prices)], ["new"])
+
     def test_queue_is_itself_under_its_qualified_name(self):
         dead = self.artemis.queue(self)
         self.assertIn("itself", self.refusal("redrive", dead, "--to", f"{dead}::{dead}"))

@@ -128,6 +128,8 @@ class Artemis(Dialect):
             name = await self._asking(address, lambda: self._survey.route(address), name)
         if name is None:
             await self._prove(name := address.name)
+        if address.copies:
+            await self._asking(address, lambda: self._survey.guard_copies(address, name), None)
         # With a capability, what is sent to a queue of the other kind is accepted and lost.
         return Terminus(name) if "::" in name else await super().target(address)
 

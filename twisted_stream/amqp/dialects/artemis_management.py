@@ -76,6 +76,9 @@ class Management(Conversation):
     async def addresses(self) -> list[str]:
         return await self._ask("broker", {"_AMQ_Attribute": "addressNames"}) or []
 
+    async def is_clustered(self) -> bool:
+        return bool(await self._ask("broker", {"_AMQ_Attribute": "clustered"}))
+
     async def settings(self, address: str) -> dict[str, Any]:
         """The address settings that the broker's config gives, and not its defaults."""
         question = {"_AMQ_OperationName": "getAddressSettingsAsJSON"}

@@ -20,6 +20,10 @@ def is_wild(address: str) -> bool:
     return bool({"*", "#"} & set(address.split(".")))
 
 
+def _stem(pattern: str) -> str:
+    return re.split("[*#]", pattern)[0].rstrip(".")
+
+
 def _drops(settings: dict[str, Any]) -> bool:
     return "DROP" in map(settings.get, ("addressFullMessagePolicy", "pageFullMessagePolicy"))
 
@@ -93,6 +97,39 @@ class Survey:
             raise NotFound("the address has no queue, so Artemis would discard the message")
         return home
 
+    async def guard_copies(self, target: AmqpAddress, route: str) -> None:
+        """A copy that no queue keeps is confirmed all the same, and its original then deleted."""
+        home, _, name = route.partition("::")
+        names = [name] if name else await self._ask.of_address(home, "bindingNames") or []
+        if not names and target.is_topic and not await self._may_lead_on(home):
+            raise await self._missing(target)
+        flaws = [await self._flaw(each, target) for each in names]
+        if flaws and all(flaws):
+            raise Refused(f'the queue "{printable(names[0])}" {flaws[0]}')
+
+    async def _flaw(self, name: str, target: AmqpAddress) -> str | None:
+        """Why this queue may not keep a copy."""
+        ask, advice = self._ask, "name a queue that has none"
+        if await ask.of_queue(name, "enabled") is False:
+            return "is disabled, so Artemis would discard the message; enable it"
+        if key := await self._own_last_value_key(name):
+            return f'has the last-value-key "{key}", so one message would replace another; {advice}'
+        # What returns has passed the filter once.
+        if target.copies == "new" and await ask.of_queue(name, "filter"):
+            return f"has a filter, so Artemis would discard what does not match; {advice}"
+        return None
+
+    async def _own_last_value_key(self, name: str) -> str | None:
+        """A copy sheds the usual key, but cannot do without a header of the sender's own."""
+        key = await self._ask.of_queue(name, "lastValueKey")
+        return None if key in (None, "_AMQ_LVQ_NAME") else printable(key)
+
+    async def _may_lead_on(self, address: str) -> bool:
+        """A wildcard's queues, and another node's, need not show before a message is routed."""
+        patterns = filter(is_wild, await self._ask.addresses())
+        is_covered = any(address.startswith(_stem(each)) for each in patterns)
+        return is_covered or await self._ask.is_clustered()
+
     async def has_address(self, name: str) -> bool:
         if await self._ask.of_address(name, "bindingNames") is not None:
             return True
@@ -148,16 +185,15 @@ class Survey:
         ask, risks = self._ask, []
         if (await ask.of_queue(name, "ringSize") or 0) > 0:
             risks.append("ring-size discards the oldest messages of a full queue")
-        # A copy sheds the usual key, but cannot do without a header of the sender's own.
-        if (key := await ask.of_queue(name, "lastValueKey")) not in (None, "_AMQ_LVQ_NAME"):
-            risks.append(f'last-value-key keeps one message for each "{printable(key)}"')
+        if key := await self._own_last_value_key(name):
+            risks.append(f'last-value-key keeps one message for each "{key}"')
         if await ask.of_queue(name, "enabled") is False:
             risks.append("the queue is disabled, so Artemis discards what is sent to it")
         return risks
 
     async def _way_under(self, pattern: str, queue: str) -> str:
         """A queue on a wildcard takes messages only by way of an address that matches."""
-        start = re.split("[*#]", pattern)[0].rstrip(".")
+        start = _stem(pattern)
         for address in await self._ask.addresses():
             is_likely = address.startswith(start) and not is_wild(address)
             if is_likely and queue in (await self._ask.of_address(address, "bindingNames") or ()):

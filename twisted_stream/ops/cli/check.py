@@ -78,7 +78,8 @@ class _Check:
             made = [source, binding.dead_letter]
             self._created |= {each.identity for each in made if each and each.address.create}
             checks.append((f'{who}, source "{source.address.name}"', self._source(binding)))
-            others = [("dead letters", binding.dead_letter), ("replies", binding.reply_to)]
+            dead = binding.dead_letter and binding.dead_letter.for_copies()
+            others = [("dead letters", dead), ("replies", binding.reply_to)]
             others += [("topic", each) for each in binding.topics]
             for role, place in others:
                 if place is not None:

@@ -116,7 +116,7 @@ class _Redrive:
                 reader.refuse_if_limited("reading a message that stays")
             self._own_queue = await self._session.route_to(reader.place)
         if target is not None:
-            self._target = await self._route_to(target)
+            self._target = await self._route_to(target.for_copies())
         if options.rate:
             reader.window = min(WINDOW, math.ceil(options.rate))
 
@@ -197,6 +197,7 @@ class _Redrive:
         if source not in self._routes:
             try:
                 place = find_source(self._session, source, self._reader.place)
+                place = place.for_copies(returning=True)
                 is_here = place.identity == self._reader.place.identity
                 self._routes[source] = None if is_here else await self._route_to(place)
             except StreamError as error:

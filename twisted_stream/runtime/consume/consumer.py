@@ -88,8 +88,10 @@ class Consumer(Service):
             with _blaming(binding):
                 if binding.subscriber.options["asyncio"]:
                     parts.executors.event_loop()
-                if binding.dead_letter:
-                    await parts.destinations.prepare(binding.dead_letter, "dead_letter: ")
+                if dead := binding.dead_letter:
+                    # A topic's subscriptions may be yet to come.
+                    dead = dead if dead.address.is_topic else dead.for_copies()
+                    await parts.destinations.prepare(dead, "dead_letter: ")
         with _blaming(self.bindings[0]):
             broker = parts.destinations.brokers[source.broker]
             self._subscription = broker.subscribe(source.address, self)

@@ -31,7 +31,9 @@ class Copier:
 
         home = self._home = binding.source.broker
         own_dead = Place(source.redrive_target, home) if source.redrive_target else None
-        self.dead_route = route(binding.dead_letter or own_dead)
+        self.dead_route = route(
+            binding.dead_letter.for_copies() if binding.dead_letter else own_dead
+        )
         self._route = route(Place(source.copy_target, home) if source.copy_target else None)
         self._longest_delay = source.copy_delay
         # A redrive must reach this subscription alone, so a topic is never named as if a queue.
