@@ -1,7 +1,5 @@
 """Names, rights and limits on real Artemis: each mistake is refused by name, and loses nothing."""
 
-from twisted.internet.defer import Deferred
-
 from tests.amqp.cases import ArtemisCase, app_reading
 from tests.support.artemis import NO_AUTO_CREATE, NO_DEAD_LETTERS, OLDEST, RIGHTS, private_artemis
 from tests.support.servers import is_listening
@@ -167,17 +165,14 @@ class LatestTests(AddressChecks, ArtemisCase):
             await self.called(probe, 2)
             self.assertEqual((probe.payloads, neighbour.payloads), (["a", "b"], ["a"]))
 
-    async def test_retry_does_not_push_out_a_newer_message(self):
+    async def test_retry_is_no_copy_where_that_could_push_out_a_newer_message(self):
         for options in ({"last_value_key": "sku"}, {"ring_size": 1}):
-            queue, gate = AmqpAddress.queue(self.artemis.name(self), credit=1), Deferred()
+            queue = AmqpAddress.queue(self.artemis.name(self))
             self.artemis.declare(queue.name, **options)
             await self.send(queue, "old", headers={"sku": "lamp"})
-            probe = await self.consume(queue, at_first(gate))
-            await self.called(probe, 1)
-            await self.send(queue, "new", headers={"sku": "lamp"})
-            gate.callback(Outcome.defer(0))
-            await self.called(probe, 3)
-            self.assertEqual(sorted(probe.payloads), ["new", "old", "old"])
+            probe = await self.consume(queue, at_first(Outcome.retry_after(0.01)))
+            await self.called(probe, 2)
+            self.assertEqual(self.artemis.attribute(f"queue.{queue.name}", "messagesAdded"), 1)
 
     async def test_retry_survives_a_queue_that_takes_no_more(self):
         disabled = self.make_queue()
@@ -188,6 +183,12 @@ class LatestTests(AddressChecks, ArtemisCase):
         for queue in (disabled, full):
             probe = await self.consume(queue, at_first(Outcome.retry_after(0.01)))
             await self.until(lambda probe=probe: probe.payloads.count("a") == 2)
+
+    async def test_half_a_qualified_name_is_refused(self):
+        name, service = self.artemis.name(self), await self.start()
+        for half in (f"{name}::", f"::{name}"):
+            error = await self.failure(service.publish(half, "a", timeout=5), Refused)
+            self.assertIn("each side", str(error))
 
     async def test_selector_that_artemis_cannot_parse_is_fatal(self):
         app = app_reading(self.make_queue(selector="region = "))

@@ -152,11 +152,22 @@ class Exchanges:
         self.assertEqual(await self.ask(self.make_queue(), "JMSMessageID"), "pong")
 
 
-class CoreTests(Exchanges, JmsCase):
+class Departures:
+    """The OpenWire client's temporary queue outlives its order."""
+
+    async def test_reply_to_a_deleted_temporary_queue_is_logged_and_leaves_nothing(self):
+        queue = self.make_queue()
+        await self.jms("send", queue, "ping", replyTo="temporary-queue")
+        probe = await self.consume(queue, shout)
+        await self.until(lambda: "requester cannot be reached" in self.log)
+        self.assertNotIn(probe.calls[0].message.headers["reply-to"], self.artemis.addresses())
+
+
+class CoreTests(Exchanges, Departures, JmsCase):
     client = "core"
 
 
-class QpidTests(Exchanges, JmsCase):
+class QpidTests(Exchanges, Departures, JmsCase):
     client = "qpid"
 
 

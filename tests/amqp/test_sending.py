@@ -4,7 +4,7 @@ from proton import Message, symbol
 from twisted.internet.defer import gatherResults
 
 from tests.amqp.cases import ArtemisCase, EmbeddedCase, RabbitCase
-from tests.support.artemis import NO_AUTO_CREATE
+from tests.support.artemis import NO_AUTO_CREATE, RIGHTS
 from twisted_stream import (
     AccessDenied,
     App,
@@ -155,7 +155,12 @@ class ArtemisTests(OnEitherBroker, ArtemisCase):
         self.assertIn("temporary queue", str(error))
 
     async def test_reply_to_a_requester_that_has_gone_is_dropped_with_a_warning(self):
-        cases = [(self.as_user("send", "consume"), {}), (self.make_broker(), NO_AUTO_CREATE)]
+        cases = [
+            (self.as_user("send", "consume"), {}),
+            (self.as_user(*set(RIGHTS) - {"manage"}), NO_AUTO_CREATE),
+            (self.make_broker(), NO_AUTO_CREATE),
+            (self.make_broker(), {}),
+        ]
         for broker, settings in cases:
             queue, gone = self.make_queue(), self.artemis.name(self, **settings)
             temporary = {symbol("x-opt-jms-reply-to"): 2}

@@ -162,3 +162,8 @@ class QualifiedQueue(AmqpAddress):
 @dataclass(frozen=True, kw_only=True)
 class ReplyAddress(AmqpAddress):
     """A requester's ``reply-to`` that is not temporary, and of no stated kind."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TemporaryAddress(AmqpAddress):
+    """A requester's ``reply-to`` that ends with the requester."""

@@ -26,7 +26,7 @@ FIRST_ADDRESS = "x-opt-first-address"
 """On a copy, the annotation that keeps the address which its original was published to."""
 REPLY_KIND = "x-opt-jms-reply-to"
 """The annotation that tells what ``reply-to`` names."""
-JMS_QUEUE, JMS_TEMPORARY_QUEUE = 0, 2
+JMS_QUEUE, JMS_TEMPORARY_QUEUE, JMS_TEMPORARY_TOPIC = 0, 2, 3
 
 _IDENTITY = (MESSAGE_ID, CORRELATION_ID, CONTENT_TYPE, REPLY_TO, PARTITION_KEY, CONTENT_ENCODING)
 # A quick test with no false negatives: "x-", unless it begins a broker's name of that very length.

@@ -8,12 +8,18 @@ from twisted.internet.defer import Deferred
 from twisted.python.failure import Failure
 
 from twisted_stream.amqp import native
-from twisted_stream.amqp.address import DEFAULT_CREDIT, AmqpAddress, ReplyAddress
+from twisted_stream.amqp.address import DEFAULT_CREDIT, AmqpAddress, ReplyAddress, TemporaryAddress
 from twisted_stream.amqp.connection import Connection
 from twisted_stream.amqp.connector import Connector
 from twisted_stream.amqp.dialects.generic import Dialect
 from twisted_stream.amqp.encoder import TemporaryQueue
-from twisted_stream.amqp.encoding import JMS_QUEUE, REPLY_KIND, AmqpMessage
+from twisted_stream.amqp.encoding import (
+    JMS_QUEUE,
+    JMS_TEMPORARY_QUEUE,
+    JMS_TEMPORARY_TOPIC,
+    REPLY_KIND,
+    AmqpMessage,
+)
 from twisted_stream.amqp.links import Link
 from twisted_stream.errors import AccessDenied
 from twisted_stream.headers import MESSAGE_ID
@@ -29,11 +35,14 @@ _BROKER_MADE = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$")
 def reply_address(reply_to: str, request: Message) -> AmqpAddress:
     """Artemis takes a bare name that it does not know for a topic, which keeps nothing."""
     kind = request.annotation(REPLY_KIND) if isinstance(request, AmqpMessage) else None
-    is_path = reply_to.startswith("/") or "://" in reply_to
-    if kind == JMS_QUEUE and not is_path:
+    if reply_to.startswith("/") or "://" in reply_to:
+        return AmqpAddress.raw(reply_to)
+    if kind == JMS_QUEUE:
         return AmqpAddress.queue(reply_to)
-    is_known = kind is not None or is_path or _BROKER_MADE.search(reply_to)
-    return (AmqpAddress if is_known else ReplyAddress).raw(reply_to)
+    if kind is None:
+        return (TemporaryAddress if _BROKER_MADE.search(reply_to) else ReplyAddress).raw(reply_to)
+    is_temporary = kind in (JMS_TEMPORARY_QUEUE, JMS_TEMPORARY_TOPIC)
+    return (TemporaryAddress if is_temporary else AmqpAddress).raw(reply_to)
 
 
 def known_id(request: Message) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from twisted_stream.amqp.address import AmqpAddress, QualifiedQueue, ReplyAddress
+from twisted_stream.amqp.address import AmqpAddress, QualifiedQueue, ReplyAddress, TemporaryAddress
 from twisted_stream.amqp.connection import CLOSE_TIMEOUT, Connection
 from twisted_stream.amqp.dialects.artemis_management import Management, Queue, Unanswered
 from twisted_stream.amqp.dialects.artemis_survey import (
@@ -31,6 +31,7 @@ PLAIN_ROUTES = "twisted-stream:plain-routes"
 
 _CHANGED_IN_A_COPY = re.compile(r"AMQ|JMS(Deliver|Expiration|XDelivery|XUser)|x-ruststream|\bm\.")
 _MAY_NOT_CREATE = "permission='CREATE_"
+_TWO_NAMES = 'write a name on each side of "::"'
 _WITHHOLDS = (
     "Artemis stops delivering from a paging queue while max-read-page-bytes is unsettled, and "
     "moves a message that it cannot convert to AMQP to its dead-letter address"
@@ -70,6 +71,8 @@ class Artemis(Dialect):
             Refusal(_MAY_NOT_CREATE, AccessDenied, "it does not exist, so declare it"),
             Refusal("does not have permission", AccessDenied),
             Refusal("AMQ229200", Occupied),
+            Refusal("Invalid queue name", Refused, _TWO_NAMES),
+            Refusal("address can't be null or empty", Refused, _TWO_NAMES),
             Refusal("Invalid filter", Refused, "correct the selector"),
             Refusal("not configured for queue support", Refused, USE_TOPIC),
             Refusal("expecting: ANYCAST", Refused, USE_TOPIC),
@@ -123,6 +126,8 @@ class Artemis(Dialect):
         is_qualified = "::" in address.name
         if isinstance(address, ReplyAddress) and not is_qualified:
             return await self._reply_target(address)
+        if isinstance(address, TemporaryAddress) and not is_qualified:
+            await self._asking(address, lambda: self._survey.guard_temporary(address.name), None)
         name: str | None = None if is_qualified else address.name
         if is_qualified or address.routing != "raw":
             name = await self._asking(address, lambda: self._survey.route(address), name)

@@ -43,6 +43,7 @@ class Management(Conversation):
         super().__init__(connection)
         self._denial: BrokerError | None = None
         self._inquiries = 0
+        self.stays_open = False
 
     async def inquire(self, questions: Callable[[], Awaitable[T]]) -> T:
         """Surrounds every use of the other methods. Raises ``Unanswered``."""
@@ -54,7 +55,7 @@ class Management(Conversation):
         finally:
             self._inquiries -= 1
             # Give the temporary reply queue back.
-            if not (self._inquiries or self._overdue):
+            if not (self._inquiries or self._overdue or self.stays_open):
                 self._hang_up()
 
     async def queue(self, name: str) -> Queue | None:

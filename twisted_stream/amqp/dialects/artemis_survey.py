@@ -130,6 +130,13 @@ class Survey:
         is_covered = any(address.startswith(_stem(each)) for each in patterns)
         return is_covered or await self._ask.is_clustered()
 
+    async def guard_temporary(self, name: str) -> None:
+        """An attach would make its address anew, to stay for good and discard the reply."""
+        # Some requesters have a new queue for each request.
+        self._ask.stays_open = True
+        if not (await self.has_address(name) or await self._ask.is_clustered()):
+            raise NotFound("the temporary queue no longer exists")
+
     async def has_address(self, name: str) -> bool:
         if await self._ask.of_address(name, "bindingNames") is not None:
             return True
