@@ -234,6 +234,15 @@ class CheckTests(Case):
         found = self.findings("".join(f'handler("{q}", "{q}")\n' for q in sources.values()))
         self.assertEqual([w for w in sources if sum(w in each for each in found) != 1], [])
 
+    def test_destination_that_discards_is_reported(self):
+        queue, disabled = self.artemis.queue(self), self.artemis.name(self)
+        dropping = self.artemis.queue(self, addressFullMessagePolicy="DROP")
+        self.artemis.declare(disabled, enabled=False)
+        app = f'handler("h", "{queue}", dead_letter="{dropping}", reply_to="{disabled}")'
+        found = "\n".join(self.findings(app))
+        self.assertIn(f'"{dropping}" drops new messages', found)
+        self.assertIn("is disabled", found)
+
     def test_safe_app_has_no_remark_and_nothing_is_created(self):
         queue, new = self.artemis.queue(self), self.artemis.name(self)
         app = f'handler("h", "{queue}", dead_letter=AmqpAddress.queue("{new}", create=True))'

@@ -135,6 +135,10 @@ class Artemis(Dialect):
             await self._prove(name := address.name)
         if address.copies:
             await self._asking(address, lambda: self._survey.guard_copies(address, name), None)
+        if address.visit:
+            risks = await self._asking(address, lambda: self._survey.target_risks(name), None)
+            for risk in risks or ():
+                caveat(address.name, risk)
         # With a capability, what is sent to a queue of the other kind is accepted and lost.
         return Terminus(name) if "::" in name else await super().target(address)
 

@@ -10,6 +10,8 @@ from twisted_stream.plumbing.logs import printable
 
 USE_TOPIC = 'use topic(), or name one of its queues as "ADDRESS::QUEUE"'
 USE_QUEUE = "use queue()"
+_DROPS = '"{}" drops new messages once it is full; use PAGE, BLOCK or FAIL'
+_DISABLED = "the queue is disabled, so Artemis discards what is sent to it"
 
 
 def subscription_queue(subscription: str) -> str:
@@ -167,10 +169,17 @@ class Survey:
     async def address_risks(self, address: str) -> list[str]:
         settings, risks = await self._ask.settings(address), []
         if _drops(settings):
-            risks.append(f'"{address}" drops new messages once it is full; use PAGE, BLOCK or FAIL')
+            risks.append(_DROPS.format(address))
         expires = max(settings.get("expiryDelay", -1), settings.get("maxExpiryDelay", -1)) >= 0
         if expires and not settings.get("expiryAddress"):
             risks.append(f'"{address}" discards a message that waits too long; set expiry-address')
+        return risks
+
+    async def target_risks(self, route: str) -> list[str]:
+        home, _, name = route.partition("::")
+        risks = [_DROPS.format(home)] if _drops(await self._ask.settings(home)) else []
+        if name and await self._ask.of_queue(name, "enabled") is False:
+            risks.append(_DISABLED)
         return risks
 
     async def queue_risks(self, queue: Queue) -> list[str]:
@@ -195,7 +204,7 @@ class Survey:
         if key := await self._own_last_value_key(name):
             risks.append(f'last-value-key keeps one message for each "{key}"')
         if await ask.of_queue(name, "enabled") is False:
-            risks.append("the queue is disabled, so Artemis discards what is sent to it")
+            risks.append(_DISABLED)
         return risks
 
     async def _way_under(self, pattern: str, queue: str) -> str:
