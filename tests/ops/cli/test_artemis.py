@@ -97,6 +97,15 @@ class RedriveTests(RedriveChecks, Case):
         self.cli("redrive", dead)
         self.assertEqual(self.depths(dead, own, other), [0, 1, 1])
 
+    def test_topic_s_name_does_not_drain_a_wildcard_s_subscription(self):
+        queue, root = self.artemis.queue(self), self.artemis.name(self)
+        for name in (f"{root}.*", f"{root}.eu"):
+            self.addCleanup(self.artemis.delete, name)
+        own = self.subscription(f"{root}.*")
+        self.artemis.send(f"{root}.eu", ["a"], multicast=True)
+        self.assertIn("multicast", self.refusal("redrive", f"{root}.eu", "--to", queue, code=1))
+        self.assertEqual(self.depths(own), [1])
+
     def test_dead_letter_whose_queue_is_gone_stays(self):
         dead = self.artemis.queue(self)
         own = self.subscription(self.artemis.topic(self, deadLetterAddress=dead))

@@ -54,7 +54,9 @@ class Survey:
     async def existing_queue(self, source: AmqpAddress) -> Queue:
         """The queue that a command means."""
         queue = await self.queue_behind(source)
-        if queue and (not queue.is_multicast or source.name != queue.address):
+        # A topic's name must not stand for its one subscription, be that on a wildcard.
+        is_named = queue and source.name in {queue.name, queue.full_name} - {queue.address}
+        if queue and (is_named or not queue.is_multicast):
             return queue
         if queue and source.visit == "read" and queue.name == source.name:
             return queue
