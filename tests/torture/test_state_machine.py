@@ -345,3 +345,16 @@ class ReplayTests(SynchronousTestCase):
         machine.stop()
         machine.finish_a_call(0, [Outcome.retry()], publishes=False)
         self.assertEqual(machine.broker.held, [])
+
+    def test_pauses_do_not_condemn_a_message_where_releases_are_counted(self):
+        machine = Machine()
+        options = {"timeout": None, "max_attempts": 1, "dead_letter": None}
+        options |= {"concurrency": 2, "batch": 3, "ordered": False}
+        machine.start("routeless", options, hooked=False, first=[("A", None)])
+        self.addCleanup(machine.teardown)
+        machine.pause_or_resume()
+        for _ in range(3):
+            machine.deliver(1)
+        machine.wait(1)
+        machine.recover()
+        self.assertEqual((machine.breaches, machine.succeeded), ([], {1}))

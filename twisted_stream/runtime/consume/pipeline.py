@@ -198,6 +198,8 @@ class Pipeline:
 
     def set_paused(self, paused: bool) -> None:
         self._admission.open = not paused
+        if paused and not self._ordered:
+            self._quarantine.note_pause()
         # Handing back in a pause could reorder a key.
         self._keep(not paused or self._ordered)
         self.advance()

@@ -52,7 +52,8 @@ class Quarantine:
         self._ward = ward
         self._waiting: deque[tuple[Delivery, bool]] = deque()
         """Each with whether it is a suspect. Others wait only to keep their order."""
-        self._has_screened = self._has_lost = self._has_condemned = self._is_closed = False
+        self._has_screened = self._has_condemned = self._is_closed = False
+        self._may_blame = True
 
     def screen(self, arrived: Sequence[Delivery], *, can_copy: bool = True) -> list[Delivery]:
         """Returns those that may go on at once."""
@@ -86,9 +87,13 @@ class Quarantine:
 
     def note_loss(self) -> None:
         """The broker was lost with the process alive, so the next returns are nobody's fault."""
-        self._has_lost = True
+        self._may_blame = False
         for handler in self._handlers.all:
             handler.settler.hands_back = False
+
+    def note_pause(self) -> None:
+        """What a pause hands back returns by our own doing."""
+        self._may_blame = False
 
     def take_all(self) -> list[Delivery]:
         waiting, self._waiting = self._waiting, deque()
@@ -105,7 +110,7 @@ class Quarantine:
             can_copy,
             hands_back=bool(delivery.crashes())
             and any(it.settler.hands_back for it in handlers.all),
-            may_blame=not self._has_lost,
+            may_blame=self._may_blame,
             is_first=not (self._has_screened or handlers.outcomes()),
             has_culprit=self._has_condemned,
         )
