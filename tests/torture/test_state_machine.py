@@ -277,7 +277,7 @@ class Machine(RuleBasedStateMachine):
         assert len(self.calls) <= self.options["concurrency"]
         parked = self.service.plugin_host.stats[self.name].parked
         if not (self.ordered or self.stopped):
-            waited = sum(bool(each.due) for each in self.broker.held)
+            waited = sum(bool(each.due or each.reruns) for each in self.broker.held)
             assert len(self.broker.held) - waited - parked <= self.broker.consumer.capacity + AHEAD
 
     def teardown(self):
