@@ -138,7 +138,9 @@ class SqliteConnector(Connector):
 
     def open(self, create: bool = False, **options: Any) -> Any:
         uri = self._uri + "c" * (create or not self._is_file)
-        return sqlite3.connect(uri, self.patience, uri=True, check_same_thread=False, **options)
+        return sqlite3.connect(
+            uri, timeout=self.patience, uri=True, check_same_thread=False, **options
+        )
 
     def connect(self, create: bool = False) -> Connection:
         raw = self.open(create, isolation_level=None, factory=_KeptSqlite)
