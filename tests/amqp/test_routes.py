@@ -207,7 +207,7 @@ class RabbitDeadQueueTests(Routes, RabbitCase):
         probe = await self.consume(source, lambda *_: Outcome.drop())
         await probe.service.publish(source, "a")
         [letter] = await self.receive(dead)
-        self.assertEqual((letter.body, letter.properties[DEAD_SOURCE]), ("a", name))
+        self.assertEqual((bytes(letter.body), letter.properties[DEAD_SOURCE]), (b"a", name))
 
     async def test_created_queue_gets_one(self):
         name = self.rabbit.name(self)
