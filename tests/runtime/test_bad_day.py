@@ -125,6 +125,28 @@ class Suspects(Kit):
         self.assertEqual(ids(t.queued(options["dead_letter"])), [3])
         self.assertEqual(list(dict.fromkeys(self.done)), [0, 1, 2, *range(4, 12)])
 
+    def test_a_crash_right_after_a_suspect_is_copied_does_not_double_it(self):
+        def work(job: Job):
+            if job.id == 1:
+                self.t.crash()
+            else:
+                return self.sleep(50)
+
+        self.mount(work, concurrency=5, max_attempts=2, dead_letter="dead")
+        t = self.start()
+        t.publish("jobs", Job(0))
+        t.crash()
+        t.restart()
+        t.advance(31)
+        t.crash()
+        t.advance(31)
+        t.publish("jobs", Job(1))
+        t.restart()
+        t.advance(1)
+        t.crash()
+        t.advance(31)
+        self.assertEqual(sorted(ids(t.queued("jobs"))), [0, 1])
+
     def test_one_crash_condemns_nothing(self):
         gates = self.hold(max_attempts=1, dead_letter="dead")
         t = self.start()

@@ -10,7 +10,7 @@ from twisted.internet.task import deferLater
 
 from twisted_stream.errors import Quarantined
 from twisted_stream.interfaces import Delivery
-from twisted_stream.plumbing.waiting import Latch
+from twisted_stream.plumbing.waiting import Latch, Timer
 from twisted_stream.runtime.consume.handlers import Handlers
 from twisted_stream.runtime.consume.policy import Step, Unrun
 from twisted_stream.runtime.consume.suspicion import Finding, Record, Witness, examine
@@ -45,7 +45,7 @@ class Quarantine:
         self.isolation: Deferred[None] | None = None
         """The work of running suspects, while there are any."""
         self.escapes = 0
-        """Copies that must be confirmed before a handler may start, and maybe crash."""
+        """Copies to confirm, and originals to settle, before a handler starts and maybe crashes."""
         self.on_progress: Callable[[], None] | None = None
         self._parts = parts
         self._handlers = handlers
@@ -54,6 +54,8 @@ class Quarantine:
         """Each with whether it is a suspect. Others wait only to keep their order."""
         self._has_screened = self._has_condemned = self._is_closed = False
         self._may_blame = True
+        self._unflushed = 0
+        self._flush = Timer(parts.reactor, self._flushed)
 
     def screen(self, arrived: Sequence[Delivery], *, can_copy: bool = True) -> list[Delivery]:
         """Returns those that may go on at once."""
@@ -101,6 +103,7 @@ class Quarantine:
 
     def close(self) -> None:
         self._is_closed = True
+        self._flush.cancel()
         if self.isolation is not None:
             self.isolation.cancel()
 
@@ -119,12 +122,22 @@ class Quarantine:
 
     def _recopy(self, delivery: Delivery, record: Record, delay: float) -> None:
         def ended(step: Step) -> None:
-            self.escapes -= 1
+            if step is Step.ACCEPT and not self._is_closed:
+                # Or a crash brings the original back beside its copy, and to blame for it.
+                self._unflushed += 1
+                self._flush.reset(FLUSH_TIME)
+            else:
+                self.escapes -= 1
             kept = [delivery] if step is Step.RERUN else []
             self._ward.enter(kept if self._is_closed else self.screen(kept, can_copy=False))
 
         self.escapes += 1
         self._handlers.likely(delivery).settler.escape(delivery, record, delay).addCallback(ended)
+
+    def _flushed(self) -> None:
+        self.escapes -= self._unflushed
+        self._unflushed = 0
+        self._ward.enter([])
 
     def _condemn(self, delivery: Delivery, record: Record) -> None:
         self._has_condemned = True
