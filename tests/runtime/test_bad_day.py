@@ -127,10 +127,7 @@ class Suspects(Kit):
 
     def test_a_crash_right_after_a_suspect_is_copied_does_not_double_it(self):
         def work(job: Job):
-            if job.id == 1:
-                self.t.crash()
-            else:
-                return self.sleep(50)
+            return self.t.crash() if job.id == 1 else self.sleep(50)
 
         self.mount(work, concurrency=5, max_attempts=2, dead_letter="dead")
         t = self.start()
