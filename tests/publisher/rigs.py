@@ -70,7 +70,7 @@ class OnRabbitMQ(Rig):
         """The body and the id of each message, of which there must be ``count``."""
         messages = self.server.receive(self.queue, count) if count else []
         self.assertEqual((len(messages), self.server.depth(self.queue)), (count, 0))
-        return [(each.body, each.id) for each in messages]
+        return [(bytes(each.body).decode(), each.id) for each in messages]
 
 
 class OnMinistack(Rig):
