@@ -66,4 +66,4 @@ class MajorityTests(RabbitCase):
         await deferToThread(cluster.start)
         await eventually(lambda: service.status().ready, 60)
         await deferToThread(leader.send, "jobs", ["a"])
-        await self.until(lambda: handled == ["a"])
+        await self.until(lambda: handled == ["a"], lambda: f"{handled}, {service.status()}")
