@@ -144,6 +144,22 @@ class Suspects(Kit):
         t.advance(31)
         self.assertEqual(sorted(ids(t.queued("jobs"))), [0, 1])
 
+    def test_nothing_starts_while_a_suspect_waits_to_run(self):
+        gates = self.hold(SqsQueue("jobs", prefetch=20) if self.kind == "sqs" else "jobs")
+        t = self.start()
+        for number in range(1, 30):
+            t.publish("jobs", Job(number))
+            gates[number].callback(None)
+        t.publish_all("jobs", [Job(30), Job(31)])
+        t.publish("jobs", Job(0), headers={CRASHES: "2/0"})
+        gates[30].callback(None)
+        t.advance(30)
+        self.assertEqual((0 in gates, 31 in gates), (True, False))
+        gates[0].callback(None)
+        t.advance(1)
+        gates[31].callback(None)
+        self.assertEqual(t.queued("jobs"), [])
+
     def test_one_crash_condemns_nothing(self):
         gates = self.hold(max_attempts=1, dead_letter="dead")
         t = self.start()

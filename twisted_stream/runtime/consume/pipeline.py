@@ -118,6 +118,11 @@ class Pipeline:
         self._line_up(deliveries)
         self.advance()
 
+    def recall(self) -> list[Delivery]:
+        recalled = self._line.take_all()
+        forget_payloads(recalled)
+        return recalled
+
     def lose(self, deliveries: Sequence[Delivery]) -> None:
         self._quarantine.note_loss()
         self._window.reset()

@@ -34,12 +34,15 @@ class Ward(Protocol):
     def hold_intake(self, hold: bool) -> Deferred[None]:
         """Fires once no more can arrive."""
 
+    def recall(self) -> list[Delivery]:
+        """Take back what waits in line."""
+
     def enter(self, deliveries: Sequence[Delivery]) -> None:
         """Send screened deliveries on their way."""
 
 
 class Quarantine:
-    """Screens what is not fresh. A suspect waits here until nothing else is held or running."""
+    """Screens what is not fresh. A suspect waits here until nothing else can arrive or run."""
 
     def __init__(self, parts: ServiceParts, handlers: Handlers, ward: Ward) -> None:
         self.isolation: Deferred[None] | None = None
@@ -51,7 +54,7 @@ class Quarantine:
         self._handlers = handlers
         self._ward = ward
         self._waiting: deque[tuple[Delivery, bool]] = deque()
-        """Each with whether it is a suspect. Others wait only to keep their order."""
+        """Each with whether it is a suspect. Others wait until it has run."""
         self._has_screened = self._has_condemned = self._is_closed = False
         self._may_blame = True
         self._unflushed = 0
@@ -85,6 +88,10 @@ class Quarantine:
                     self._waiting.append((delivery, False))
                 else:
                     cleared.append(delivery)
+        if self._waiting and not lead.policy.ordered:
+            # One of these could end the process, and the waiting suspect would be blamed.
+            self._waiting += [(each, False) for each in (*self._ward.recall(), *cleared)]
+            return []
         return cleared
 
     def note_loss(self) -> None:
