@@ -1,15 +1,21 @@
 """The collector counts objects, not bytes, so a large message must be freed without it."""
 
 import gc
-from weakref import WeakSet
+from dataclasses import dataclass
+from weakref import WeakSet, ref
 
 from twisted.internet import reactor
 from twisted.internet.task import deferLater
 from twisted.trial.unittest import TestCase
 
 from tests.support.waiting import eventually
-from twisted_stream import App, Context, Outcome, StreamService
+from twisted_stream import App, Backoff, Context, Outcome, StreamService
 from twisted_stream.embedded import EmbeddedAmqpBroker, EmbeddedSqsBroker
+
+
+@dataclass
+class Job:
+    id: int
 
 
 class Freeing:
@@ -58,6 +64,24 @@ class Freeing:
             return 1 / 0
 
         self.assertEqual(await self.check(work, on_error=Outcome.ack()), 3)
+
+    async def test_an_ordered_message_that_keeps_failing_keeps_no_old_payloads(self):
+        payloads, app = [], App("shop")
+
+        @app.subscriber("jobs", ordered=True, backoff=Backoff(0.001, 0.001))
+        def handle(job: Job):
+            payloads.append(ref(job))
+            raise ZeroDivisionError
+
+        service = StreamService(app, {"main": self.broker()})
+        service.startService()
+        self.addCleanup(self.flushLoggedErrors, ZeroDivisionError)
+        self.addCleanup(service.stopService)
+        await service.publish("jobs", Job(1), key="k")
+        await eventually(lambda: len(payloads) > 50)
+        self.flushLoggedErrors(ZeroDivisionError)
+        gc.collect()
+        self.assertLess(sum(each() is not None for each in payloads), 5)
 
 
 class AmqpFreeingTests(Freeing, TestCase):

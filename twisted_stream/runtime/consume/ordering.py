@@ -141,7 +141,7 @@ class KeyedLine:
             self._unblock(taken[0].lane)
             return
         for lane, ran in groupby(_pairs(taken, results), lambda pair: pair[0].lane):
-            Deferred.fromCoroutine(self._settle_in_turn(lane, list(ran)))
+            Deferred.fromCoroutine(self._settle_in_turn(lane, deque(ran)))
 
     def leave_out(self, gone: list[Delivery], rest: list[Delivery]) -> None:
         for lane in dict.fromkeys(each.lane for each in gone).keys() - {it.lane for it in rest}:
@@ -153,15 +153,16 @@ class KeyedLine:
             self._give_up(lane, list(deliveries))
 
     async def _settle_in_turn(
-        self, lane: Lane[Delivery], ran: list[tuple[Delivery, Result]]
+        self, lane: Lane[Delivery], ran: deque[tuple[Delivery, Result]]
     ) -> None:
         self.settling += 1
-        for index, (delivery, result) in enumerate(ran):
-            step, done = self._handlers.settle(delivery, result)
+        while ran:
+            delivery = ran[0][0]
+            step, done = self._handlers.settle(*ran.popleft())
             if step is Step.HALT:
                 # The lane stays busy, so that nothing passes the unsettled head.
                 break
-            behind = [each for each, _ in ran[index + 1 :]] if done or step is Step.FORGET else []
+            behind = [each for each, _ in ran] if done or step is Step.FORGET else []
             if step is Step.FORGET:
                 self._pass_over(lane, behind)
                 break
@@ -173,6 +174,8 @@ class KeyedLine:
                 break
         else:
             self._unblock(lane)
+        # The next call's exception will refer to this frame, so errors kept here would pile up.
+        ran.clear()
         self.settling -= 1
         self._on_unblocked()
 
