@@ -39,6 +39,22 @@ class Load:
 
 
 class RabbitTests(Load, Rabbit):
+    async def test_an_ordered_stop_does_not_gather_the_bodies_that_it_leaves(self):
+        queue = self.make_queue("quorum", {"x-delivery-limit": -1})
+        self.fill(queue, ["slow"])
+        for text in numbered(50):
+            self.fill(queue, [text.ljust(5_000_000)])
+        replicas = Replicas(self, queue, ordered=True)
+        process = replicas.start()
+        await replicas.until(lambda: "slow" in replicas.bodies)
+        await self.sleep(1)
+        process.terminate()
+        await self.sleep(3)
+        self.assertLess(replicas.peak_megabytes(), 250)
+        replicas.hurry()
+        await self.until(lambda: process.poll() is not None)
+        await self.holds(queue, 50)
+
     async def test_slow_hooks_hold_intake_back(self):
         queue, hooks = self.make_queue(credit=8), []
 

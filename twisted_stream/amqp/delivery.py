@@ -28,6 +28,8 @@ class Ledger:
         self.unsettled: dict[AmqpDelivery, native.Pointer] = {}
         self.to_release: list[_Release] | None = None
         """During a drain, the releases that wait for its end. They hold no bodies."""
+        self.left: list[native.Pointer] = []
+        """Those that the link's end is to return. They hold no bodies either."""
         self.arrived_at = 0.0
         self.is_taking = False
         self._now = reactor.seconds
@@ -96,11 +98,11 @@ class Ledger:
 
     def pointers(self) -> list[native.Pointer]:
         waiting = [pointer for pointer, _ in self.to_release or () if pointer is not None]
-        return [*self.unsettled.values(), *waiting]
+        return [*self.unsettled.values(), *waiting, *self.left]
 
     def forget(self) -> list["AmqpDelivery"]:
         """The link has ended, and its pointers with it. Returns what was unsettled."""
-        unsettled, self.unsettled = list(self.unsettled), {}
+        unsettled, self.unsettled, self.left = list(self.unsettled), {}, []
         if self.to_release:
             self.to_release = [(None, on_settled) for _, on_settled in self.to_release]
         return unsettled
@@ -211,6 +213,10 @@ class AmqpDelivery(AmqpMessage, Delivery):
             self._ledger.to_release.append(
                 (self._ledger.unsettled.pop(self, None), self.on_settled)
             )
+
+    def leave(self) -> None:
+        if not self._ledger.is_taking and self in self._ledger.unsettled:
+            self._ledger.left.append(self._ledger.unsettled.pop(self))
 
     def dispose(self, state: int) -> None:
         # The pointer is found only while the link that delivered it is alive.

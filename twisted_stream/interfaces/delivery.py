@@ -112,6 +112,9 @@ class Delivery(Message):
         """Hand the message back untried."""
         raise NotImplementedError
 
+    def leave(self) -> None:
+        """It stays unsettled until its subscription closes, so its body need not be kept."""
+
 
 class ReceivedMessage(Message):
     """A delivery as users' code gets it: to be read, and not settled."""

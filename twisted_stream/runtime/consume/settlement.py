@@ -168,6 +168,8 @@ class Settler:
         # An ordered subscription releases only as it stops, and its close keeps the order.
         elif not (self.policy.ordered and source.release_reorders):
             delivery.release()
+        else:
+            delivery.leave()
 
     def _release_if_kept(self, step: Step, delivery: Delivery) -> None:
         if step is Step.RERUN:
