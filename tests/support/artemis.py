@@ -150,7 +150,7 @@ class _Routing(LinkOption):
         terminus.capabilities.put_object(Array(UNDESCRIBED, Data.SYMBOL, self._capability))
 
 
-class Artemis(PlainClient):
+class Artemis(PlainClient, servers.Server):
     """A broker with its own folder and port. Call `start()` and `close()`, or use `with`.
 
     `config` holds elements for the `<core>` of broker.xml. Each replaces the default of its name,
@@ -232,13 +232,6 @@ class Artemis(PlainClient):
         if self._server:
             self._server.kill()
         shutil.rmtree(self.folder, ignore_errors=True)
-
-    def __enter__(self):
-        self.start()
-        return self
-
-    def __exit__(self, *exception):
-        self.close()
 
     def manage(self, resource, operation, *arguments):
         """Call an operation of "broker", "queue.NAME" or "address.NAME", and return its result."""

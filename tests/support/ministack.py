@@ -42,7 +42,7 @@ class User:
 _ROOT = User("root", "test", "test")
 
 
-class Ministack:
+class Ministack(servers.Server):
     """An empty account. Call `start()` and `close()`, or use `with`.
 
     `access_key` and `secret_key` are those of `admin`, an IAM user who may do anything.
@@ -95,13 +95,6 @@ class Ministack:
         if self._server:
             self._server.kill()
         shutil.rmtree(self.folder, ignore_errors=True)
-
-    def __enter__(self):
-        self.start()
-        return self
-
-    def __exit__(self, *exception):
-        self.close()
 
     def client(self, service, user=None):
         """A boto3 client for "sqs", "sns", "s3", "iam" or "sts", as `user` or else as `admin`."""

@@ -21,7 +21,7 @@ def install():
     servers.install(_PREFIX, servers.conda(_PREFIX, "postgresql>=16"))
 
 
-class Postgres:
+class Postgres(servers.Server):
     """A server with its own folder and port. Call `start()` and `close()`, or use `with`.
 
     It does not fsync unless `durable`; that matters to a power cut, and not to `kill()`.
@@ -110,13 +110,6 @@ class Postgres:
     def close(self):
         self.kill()
         shutil.rmtree(self.folder, ignore_errors=True)
-
-    def __enter__(self):
-        self.start()
-        return self
-
-    def __exit__(self, *exception):
-        self.close()
 
 
 @servers.shared

@@ -45,7 +45,7 @@ def install():
     servers.install(_PREFIX, servers.conda(_PREFIX, "rabbitmq-server>=4,<5"))
 
 
-class RabbitMQ(AmqpClient):
+class RabbitMQ(AmqpClient, servers.Server):
     """A broker with its own folder and ports. Call `start()` and `close()`, or use `with`.
 
     `config` is appended to rabbitmq.conf. ANONYMOUS logs in as guest, and `client_cert_file`
@@ -152,13 +152,6 @@ class RabbitMQ(AmqpClient):
         for process in filter(None, [self._server, self._epmd]):
             process.kill()
         shutil.rmtree(self.folder, ignore_errors=True)
-
-    def __enter__(self):
-        self.start()
-        return self
-
-    def __exit__(self, *exception):
-        self.close()
 
     def ctl(self, *args):
         """Run rabbitmqctl, which takes about a second, and return what it printed."""

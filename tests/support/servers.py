@@ -135,6 +135,17 @@ def is_listening(port):
         return probe.connect_ex((LOOPBACK, port)) == 0
 
 
+class Server:
+    """Runs for the length of a `with` block, by its own `start` and `close`."""
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *exception):
+        self.close()
+
+
 class Process:
     """A server in a process group of its own, its output appended to a file."""
 
